@@ -1,7 +1,9 @@
-"""Errors that the user can mend. Each message names the cause and the mend."""
+"""Errors that the user can fix. Each message names the cause and the fix."""
 
 import difflib
 import importlib
+import importlib.metadata
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,6 +60,17 @@ class TorchstressWarning(UserWarning):
     """A number was produced, but there is reason to doubt it."""
 
 
+def _install_command(extra: str) -> str:
+    """Names the extra's own packages, which is right after any kind of install. torchstress is on no index."""
+    try:
+        declared = importlib.metadata.requires("torchstress") or []
+    except importlib.metadata.PackageNotFoundError:
+        declared = []
+    matches = (re.fullmatch(rf"(.+?) *; *extra == .{extra}.", line) for line in declared)
+    packages = " ".join(f'"{match[1]}"' for match in matches if match)
+    return f"pip install {packages}" if packages else f'pip install ".[{extra}]" in a clone of torchstress.'
+
+
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or name the extra that brings it."""
     try:
@@ -65,7 +78,7 @@ def require(module: str, extra: str) -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs {module}, which could not be imported ({error}). Install the '{extra}' extra: "
-            f"pip install '.[{extra}]' in the torchstress checkout."
+            f"{_install_command(extra)}"
         ) from error
     except OSError as error:
         raise MissingExtraError(
