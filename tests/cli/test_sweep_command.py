@@ -34,6 +34,14 @@ def test_outputs_match_the_library(data, tmp_path, capsys):
     assert "fog+blur" in (tmp_path / "page.html").read_text()
 
 
+def test_steps_are_those_of_the_attack(sweep, capsys):
+    assert sweep("--attack pgd --eps 2/255 --steps 5 --out result") == 0
+    expected = ts.sweep(*models.classified(8), ["noise"], [0, 1], attack=ts.attacks.PGD(2 / 255, steps=5))
+    assert ts.load("result").sweeps["net.py:build"].provenance["attack"] == expected.provenance["attack"]
+    assert sweep("--attack fast --steps 5") == 2
+    assert "--steps" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("severities", "status"), [("0", 0), ("0,1", 1)])
 def test_fail_under_looks_at_the_worst_cell(data, severities, status):
     grid = ["--severities", severities, "--attack", "none"]

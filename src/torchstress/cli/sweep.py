@@ -47,6 +47,7 @@ def add_grid_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--eps", type=options.number, help="the radius at intensity 1 (default: 8/255; L2: 0.5)")
     group.add_argument("--norm", default="Linf", help="Linf (default), L2, L1, L0 (pixels) or L0-values")
     group.add_argument("--effort", type=options.number, help="more makes the fast attack stronger and slower")
+    group.add_argument("--steps", type=options.positive, metavar="N", help="the steps of the pgd attack (default: 20)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -71,16 +72,21 @@ def _transforms(args: argparse.Namespace) -> Any:
             "--corruptions sets the transforms and the severities. For a part of them, drop it and name each: "
             f"--transforms {args.corruptions}-c/snow --severities 0.2 0.6."
         )
-    if args.attack is None and (args.eps is not None or args.effort is not None):
-        raise InputError("--corruptions runs no attack by itself. Add --attack fast, or drop --eps and --effort.")
+    if args.attack is None and any(value is not None for value in (args.eps, args.effort, args.steps)):
+        raise InputError("--corruptions runs no attack by itself. Add --attack, or drop --eps, --effort and --steps.")
     return get_corruptions(args.corruptions, frost_dir=args.frost_dir)
 
 
 def measure(args: argparse.Namespace, loaded: dict[str, LoadedModel]) -> CompositionalResults:
-    settings = {} if args.effort is None else {"effort": args.effort}
+    settings = {name: value for name in ("effort", "steps") if (value := getattr(args, name)) is not None}
     transforms, task = _transforms(args), inputs.task_of(args)
     default_attack = "none" if args.corruptions else "fast" if isinstance(task, attacks.Fast.tasks) else "pgd"
-    attack = attacks.build(args.attack or default_attack, norm=args.norm, seed=args.seed, **settings)
+    name = args.attack or default_attack
+    if name == "fast" and args.steps is not None:
+        raise InputError(
+            "The fast attack sets its own steps. Scale them with --effort, or give --steps to --attack pgd."
+        )
+    attack = attacks.build(name, norm=args.norm, seed=args.seed, **settings)
     if args.eps is not None:
         attack.eps = args.eps
     if attack.needs == "gradients" and not args.original:
