@@ -33,3 +33,13 @@ def test_guessing_and_following_the_majority_are_seen(prior, n, guess):
 def test_the_binomial_tail_is_scipys():
     for successes in range(-1, 10):
         assert binomial_cdf(successes, 8, 0.3) == pytest.approx(binom.cdf(successes, 8, 0.3))
+
+
+@pytest.mark.parametrize(
+    ("shift", "said"),
+    [(100, "clean samples. It never answers with a class that the labels hold. With"), (1, "clean samples. With")],
+)
+def test_a_model_that_is_never_right_is_not_compared_with_guessing(shift, said):
+    y = torch.arange(20)
+    (finding,) = chance_findings(y + shift, y)
+    assert said in finding.evidence

@@ -9,6 +9,7 @@ from torchstress.core.text import percent
 
 _FEWEST_SAMPLES, _FEWEST_OTHERS = 5, 4
 _SIGNIFICANCE = 0.005
+_LEAST_SHOWN = 0.0005  # less would be printed as 0.0%
 _MEND = (
     "Unless it is still early in training, check that the weights were loaded, that the inputs are scaled and "
     "normalised as in training, and that the labels follow the model's order of classes."
@@ -30,11 +31,13 @@ def chance_findings(prediction: Tensor, y: Tensor) -> list[Finding]:
     recall, chance, effective = _balanced(prediction, y)
     if right and not _like_guessing(recall, chance, effective):
         return []
-    evidence = (
-        f"The model is right on {right:,} of {n:,} clean samples. Averaged over the classes that is {percent(recall)}, "
-        f"and guessing gives {percent(chance)}. With so little to lose, it only looks robust."
-    )
-    return [Finding("chance-level", evidence, _MEND)]
+    evidence = f"The model is right on {right:,} of {n:,} clean samples."
+    if not bool(torch.isin(prediction, y).any()):
+        evidence += " It never answers with a class that the labels hold."
+    elif right:
+        guessing = f", and guessing gives {percent(chance)}" if chance >= _LEAST_SHOWN else ""
+        evidence += f" Averaged over the classes that is {percent(recall)}{guessing}."
+    return [Finding("chance-level", f"{evidence} With so little to lose, it only looks robust.", _MEND)]
 
 
 def may_be_guessing(prediction: Tensor, y: Tensor) -> bool:
