@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
+from torchstress.attacks.pgd import PGD
 from torchstress.core import keys, records
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
@@ -33,6 +35,7 @@ _SEARCH_ROWS = 20_480
 # The largest models whose shards have that many rows, and still take only minutes.
 _CUDA_PARAMETERS, _CPU_PARAMETERS = 4e7, 2e6
 _TIMED_SAMPLES = 32
+_GOLDEN = 0.618034  # its multiples spread over a grid without keeping to one intensity
 
 
 def on_device(engine: Engine, shard: Shard, *, keyed: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,6 +69,8 @@ class Setup:
     normalization: Normalization | None = None
     task_key: Any = None
     """What stands for the task in a job's settings, where the task holds outputs, which vary by rounding."""
+    cells: Sequence[Cell] = ()
+    """The transform and level that come before each of `eps`. By default none."""
 
     def __post_init__(self) -> None:
         if self.attack is not None:
@@ -106,14 +111,25 @@ class Setup:
         return findings + rate_findings(self.transforms) + unrepeatable_transforms(self.transforms, x, key)
 
     def pace(self, engine: Engine) -> float:
-        (x, y, _), n = on_device(engine, self.samples.head(_TIMED_SAMPLES)), len(self.samples)
+        (x, y, key), n = on_device(engine, self.samples.head(_TIMED_SAMPLES)), len(self.samples)
 
         def passes(survival: float) -> tuple[float, float]:
             forward, backward = self.passes(survival)
             return forward * n, backward * n
 
-        eps = sum(self.eps) / max(len(self.eps), 1)
-        return estimate_seconds(engine, x, y, passes, self.attack, eps, self.task) / (self.work * n)
+        return estimate_seconds(engine, x, passes, partial(self._probe, engine, x, y, key)) / (self.work * n)
+
+    def _probe(self, engine: Engine, x: Tensor, y: Tensor, key: Tensor, count: int, steps: int) -> Tensor:
+        """Which of `count` rows, from all over the attacked cells, withstand a short PGD."""
+        assert self.attack is not None
+        grid, threat = Grid(x, key, self.cells or [(None, 0.0)] * len(self.eps)), self.attack.threat
+        cells = [int((row + 1) * _GOLDEN % 1 * len(self.eps)) for row in range(count)]
+        rows = [slice(at := cell * len(x) + row % len(x), at + 1) for row, cell in enumerate(cells)]
+        inputs = torch.cat([grid.build(row) for row in rows])
+        targets = torch.cat([grid.targets(row, y, self.task) for row in rows])
+        eps = x.new_tensor([self.eps[cell] for cell in cells])
+        attack = PGD(max(self.eps), steps=steps, norm=threat.ball, bounds=threat.bounds)
+        return attack.run(engine, inputs, targets, eps=eps, task=self.task).robust
 
     def shard_size(self, study: Study) -> int:
         """Every search ends in a tail of small batches, so one whose rows are independent gets large shards."""

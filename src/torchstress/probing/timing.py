@@ -4,16 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchstress.attacks.base import Attack
-from torchstress.attacks.pgd import PGD
 from torchstress.core.rows import working_dtype
 from torchstress.runtime.cost import seconds_of
 from torchstress.runtime.engine import Engine
-from torchstress.tasks.base import Task
 
 _ENOUGH_SECONDS = 0.05
-_WORTH_A_CLOSER_LOOK = 120.0
-_SURVIVAL_ROWS = 32
+_WORTH_A_CLOSER_LOOK = 10.0
+_PROBE_ROWS, _PROBE_STEPS = 32, 8
 
 
 def seconds_per_row(engine: Engine, x: Tensor, work: Callable[[Tensor], object], *, limit: int) -> float:
@@ -31,18 +28,15 @@ def seconds_per_row(engine: Engine, x: Tensor, work: Callable[[Tensor], object],
 def estimate_seconds(
     engine: Engine,
     x: Tensor,
-    y: Tensor,
     passes: Callable[[float], tuple[float, float]],
-    attack: Attack | None = None,
-    eps: float = 0.0,
-    task: Task | None = None,
+    probe: Callable[[int, int], Tensor] | None = None,
 ) -> float:
     """Seconds for `passes(survival)` forward and backward passes over rows like `x`, inside an open engine.
 
-    An attack's cost lies in the samples that it cannot break. For a long run their share at `eps` is measured
-    with a short PGD.
+    An attack's cost lies in the rows that it cannot fool. `probe(rows, steps)` says which of that many stay robust
+    under a short PGD. It gets at most a twentieth of the passes that the run could take.
     """
-    forward_passes, backward_passes = passes(1.0)
+    forward_passes, backward_passes = most = passes(1.0)
     # The timing itself stays a small share of the run.
     limit = max(1, min(engine.chunk_rows(x.shape[1:].numel()), 512, int(forward_passes) // 50))
     forward = backward = seconds_per_row(engine, x, engine.outputs, limit=limit)
@@ -55,9 +49,8 @@ def estimate_seconds(
         )
         backward = max(step - forward, 0.0)
     seconds = forward * forward_passes + backward * backward_passes
-    if attack is None or not backward_passes or seconds < _WORTH_A_CLOSER_LOOK:
+    rows = min(_PROBE_ROWS, int(backward_passes) // (20 * _PROBE_STEPS))
+    if probe is None or not rows or passes(0.0) == most or seconds < _WORTH_A_CLOSER_LOOK:
         return seconds
-    probe = PGD(attack.threat.ball.round_eps(eps), steps=8, norm=attack.threat.ball, bounds=attack.threat.bounds)
-    robust = probe.run(engine, x[:_SURVIVAL_ROWS], y[:_SURVIVAL_ROWS], task=task).robust
-    forward_passes, backward_passes = passes((int(robust.sum()) + 1) / (len(robust) + 1))
+    forward_passes, backward_passes = passes((int(probe(rows, _PROBE_STEPS).sum()) + 0.5) / (rows + 0.5))
     return forward * forward_passes + backward * backward_passes

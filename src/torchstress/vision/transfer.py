@@ -167,11 +167,10 @@ class _Plan:
         seconds, n = 0.0, len(self.setup.samples)
         for name in self.engines:
             with self._open(name) as engine:
-                x, y, _key = on_device(engine, self.setup.samples.head(_TIMED_SAMPLES))
+                x = on_device(engine, self.setup.samples.head(_TIMED_SAMPLES))[0]
                 forward, backward = self.attack.expected_passes() if name in self.sources else (0.0, 0.0)
                 passes = (forward + len(self.sources) + 1) * n, backward * n
-                attack = self.attack if name in self.sources else None
-                seconds += estimate_seconds(engine, x, y, lambda _, p=passes: p, attack, self.eps, CLASSIFICATION)  # type: ignore[misc]
+                seconds += estimate_seconds(engine, x, lambda _, p=passes: p)  # type: ignore[misc]
         return seconds / (n * sum(job.weight for job in self.jobs()))
 
     def jobs(self) -> list[Job]:

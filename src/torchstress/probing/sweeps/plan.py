@@ -148,11 +148,10 @@ class SweepPlan:
         return [[clean], *curves]
 
     def _setup(self, columns: Sequence[Column]) -> Setup:
-        radii = [float(column.eps) for column in columns if column.eps > 0]
-        transforms = list(self.transforms.values())
-        return Setup(
-            self.samples, self.task, self.attack, radii, transforms, len(columns), normalization=self.normalization
-        )
+        attacked = [column for column in columns if column.eps > 0]
+        radii, transforms = [float(column.eps) for column in attacked], list(self.transforms.values())
+        given = self.samples, self.task, self.attack, radii, transforms, len(columns), self.normalization
+        return Setup(*given, cells=cells.cells_of(attacked))
 
     def study(self, name: str, model: Model, **changes: Any) -> Study:
         return self.setup.study(name, replace(self.options, **changes), model)
