@@ -43,12 +43,12 @@ def train(x: Tensor, y: Tensor, *, eps: float, epochs: int, seed: int = 0) -> nn
         optimiser = torch.optim.Adam(model.parameters())
         batches = [rows for _ in range(epochs) for rows in torch.randperm(len(x)).split(_BATCH)]
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=len(batches))
-        attack = attacks.PGD(eps, steps=3, step_size=0.6, early_stop=False)
         for step, rows in enumerate(batches):
             batch = x[rows]
             if eps and step:
                 radius = eps * min(1.0, 3 * step / len(batches))  # easing in keeps the network from collapsing
-                batch = attack(model, batch, y[rows], eps=radius, key=keys.index_key(rows, step)).x_adv
+                attack = attacks.PGD(radius, steps=3, step_size=0.6)
+                batch = attack.perturb(model, batch, y[rows], key=keys.index_key(rows, step))
             optimiser.zero_grad()
             F.cross_entropy(model(batch), y[rows]).backward()
             optimiser.step()
@@ -69,15 +69,13 @@ def run_demo(
     for name, how, eps in (("OrdinaryNet", "as usual", 0.0), ("HardenedNet", "adversarially", EPS)):
         say(f"Training {name} {how} on {len(training[0]):,} handwritten digits.")
         models[name] = train(*training, eps=eps, epochs=epochs)
-    scenarios = [
+    stresses = [
         transforms.Identity(),
         transforms.GaussianBlur(2.0),
         transforms.GaussianNoise(0.3),
         transforms.Rotation(),
     ]
-    results = CompositionalExperiment(
-        models, x, y, scenarios, severities=[0, 0.25, 0.5, 0.75, 1], eps_fn=lambda severity: EPS * severity
-    ).run()
+    results = CompositionalExperiment(models, x, y, stresses, severities=[0, 0.25, 0.5, 0.75, 1], eps=EPS).run()
     say("Finding each image's smallest successful perturbation.")
     for name, model in models.items():
         results.parts[f"robustness curve of {name}"] = robustness_curve(model, x, y, eps=2 * EPS, name=name)
