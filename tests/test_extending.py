@@ -111,9 +111,9 @@ def test_the_result_opens_and_reports_without_the_class(tmp_path, monkeypatch):
     monkeypatch.delattr(Maps, "metric")
     loaded = ts.load(path)
     assert torch.equal(loaded.metric("rmse"), result.metric("rmse"))
-    assert loaded.verdict()[0].startswith("The rmse of model is 0.1 on 12 clean samples. Its worst is 0.1")
+    assert loaded.verdict()[0].startswith("The RMSE of model is 0.1 on 12 clean samples. Its worst is 0.1")
     for text in (str(loaded), loaded.report(tmp_path / "report.html").read_text()):
-        assert "rmse of model" in text
+        assert "RMSE of model" in text
         assert "channel-Linf" in text
     assert loaded.to_dataframe()["rmse"].tolist() == pytest.approx(result.metric("rmse").flatten().tolist())
 
@@ -138,7 +138,7 @@ def test_the_worst_case_experiments_and_compare(tmp_path):
     settings = {"attack": "pgd", "eps": 0.12, "severities": [0, 1], "verbose": False, **OWN}
     results = ts.CompositionalExperiment({"a": MODEL, "b": lambda x: MODEL(x) + 0.1}, X, Y, ["none"], **settings).run()
     assert results.compute_auc("a", "none") == pytest.approx(worst_rmse(0.06), abs=1e-5)
-    assert "rmse by intensity" in results.report(tmp_path / "both.html").read_text()
+    assert "RMSE by intensity" in results.report(tmp_path / "both.html").read_text()
     assert ts.compare(results).worse
     classified = ts.sweep(lambda x: x.mean((2, 3)), X, [0] * 12, ["none"], [0, 1])
     with pytest.raises(ts.InputError, match="different tasks"):

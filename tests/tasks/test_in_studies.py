@@ -42,7 +42,7 @@ def test_a_sweep_under_attack_is_the_same_in_any_batches_resumed_and_reopened(ta
         assert (opened.metric(name) <= high).all()
     assert f"{whole.metrics[0]}_low" in opened.rows()[0]
     opened.report(tmp_path / "report.html")
-    assert whole.metrics[0] in (tmp_path / "report.html").read_text()
+    assert f"{whole.heading} of model" in (tmp_path / "report.html").read_text()
 
 
 @every_task

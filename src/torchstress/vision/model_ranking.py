@@ -104,11 +104,11 @@ class ModelRanking:
     def _basis(self) -> str:
         first, count = self.first, int(self.cells.sum())
         if not first._has_transforms and (self.alone or not any(first.metadata["eps"])):
-            return f"{first.measure} on clean input"
+            return f"{first._label} on clean input"
         attack = " without the attack" if self.alone else " with the attack" if first._attacked else ""
         if count == 1:
-            return f"{first.measure} under the one perturbed condition{attack}"
-        return f"mean {first.measure} over {count} conditions{attack}"
+            return f"{first._label} under the one perturbed condition{attack}"
+        return f"mean {first._label} over {count} conditions{attack}"
 
     def verdict(self) -> list[str]:
         unranked = ", ".join(place.model for place in self.places if place.rank is None)

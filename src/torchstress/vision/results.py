@@ -291,7 +291,7 @@ class CompositionalResults(Result):
         }
         if any("preprocessing" in sweep.provenance for sweep in sweeps):
             caption += " Transforms apply after each model's resizing and cropping, so pixels are those of its input."
-        plot = Curves(panels, "intensity", first.measure, first.is_fraction(first.metrics[0]), caption, top_axes=axes)
+        plot = Curves(panels, "intensity", first._label, first.is_fraction(first.metrics[0]), caption, top_axes=axes)
         return Section(f"{first.heading} {'under the transforms alone' if alone else 'by intensity'}", [plot])
 
     def sections(self) -> list[Section]:

@@ -38,6 +38,13 @@ def test_the_figures_are_those_of_a_plain_loop(result):
     assert summary.relative_mce is None
 
 
+def test_the_table_for_a_paper_opens_with_each_corruption_and_the_means(result):
+    summary, first = result.corruption_summary(), result.to_markdown().replace("\\_", "_").split("| transform")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in first.splitlines() if line.startswith("|")]
+    figures = {"clean": 1, **summary.by_corruption, "mPC": summary.mean, "rPC": summary.relative, "mCE": summary.mce}
+    assert dict(rows[2:]) == {name: f"{value:.1%}" for name, value in figures.items()}
+
+
 def test_mce_is_the_papers_for_resnet_50(result):
     summary = result.corruption_summary()
     errors = np.multiply(RESNET_50, ALEXNET) / 1e4
@@ -92,6 +99,6 @@ def test_one_flag_runs_it_with_no_attack(result, tmp_path, capsys):
     assert swept.metadata["attack"] == "none"
     assert torch.equal(swept.correct, result.correct)
     assert f"mCE {result.corruption_summary().mce:.1%}" in " ".join(capsys.readouterr().out.split())
-    for extra, message in [(["--severities", "1"], "sets the transforms"), (["--eps", "1/255"], "--attack fast")]:
+    for extra, message in [(["--severities", "1"], "sets the transforms"), (["--eps", "1/255"], "Add --attack")]:
         assert main([*command, *extra]) == 2
         assert message in capsys.readouterr().err

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import torchstress as ts
 from tests.support.detection import Rectangles, scenes
 from tests.support.team import free_port
+from torchstress.report import Table
 from torchstress.runtime.engine import Engine
 
 pytest.importorskip("pycocotools")
@@ -36,6 +37,14 @@ def test_a_sweep_gives_ap_with_intervals_and_opens_again(result, tmp_path):
     assert torch.equal(opened.metric("ap"), result.metric("ap"))
     assert "missed (yellow)" in opened.report(tmp_path / "report.html").read_text()
     assert "%" in str(opened)
+
+
+def test_the_twelve_figures_stand_in_one_table_under_cocos_names(result):
+    tables = [block for section in result.sections() for block in section.blocks if isinstance(block, Table)]
+    (table,) = [table for table in tables if "AP50" in table.columns]
+    assert " ".join(table.columns[1:]) == "AP AP50 AP75 APs APm APl AR1 AR10 AR100 ARs ARm ARl"
+    assert [row[0] for row in table.rows] == ["clean", "fog 1"]
+    assert [row[3] for row in table.rows] == [f"{value:.1%}" for value in result.metric("ap75")[0]]
 
 
 def test_figures_depend_on_no_batch_shard_or_container(result, tmp_path):

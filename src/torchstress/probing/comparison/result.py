@@ -11,7 +11,7 @@ from torchstress.core.sections import Block, Curve, Curves, Section, Table
 from torchstress.core.text import some
 from torchstress.probing.sweeps import resampling
 from torchstress.probing.sweeps.evaluation import measure_name
-from torchstress.probing.sweeps.metrics import metric_text
+from torchstress.probing.sweeps.metrics import metric_label, metric_text
 
 _MOST_TABLES = 4
 _RESAMPLED = ("metric", "resampled")
@@ -44,7 +44,8 @@ class Change:
         return [metric_text(value, is_fraction=self.is_fraction) for value in (self.baseline_accuracy, self.accuracy)]
 
     def __str__(self) -> str:
-        detail = f"{self.lost} samples lost, {self.won} won" if self.metric == "accuracy" else self.metric
+        counts = f"{self.lost} samples lost, {self.won} won"
+        detail = counts if self.metric == "accuracy" else metric_label(self.metric)
         return f"{self.condition}: {' to '.join(self._ends())} ({detail}, adjusted p {_p_text(self.adjusted_p_value)})"
 
 
@@ -103,6 +104,10 @@ class ComparisonResult(Result):
     def measure(self) -> str:
         """The name of what is tested."""
         return str(self.metadata.get("metric") or measure_name(self.metadata))
+
+    @property
+    def _label(self) -> str:
+        return metric_label(self.measure)
 
     @property
     def _is_fraction(self) -> bool:
@@ -194,7 +199,7 @@ class ComparisonResult(Result):
         return [{name.replace("accuracy", self.measure): value for name, value in row.items()} for row in rows]
 
     def verdict(self) -> list[str]:
-        grouped, measure = self._by_model(), self.measure
+        grouped, measure = self._by_model(), self._label
         if len(grouped) <= _MOST_TABLES:
             sentences = [self._sentence(model, changes) for model, changes in grouped.items()]
         else:
@@ -206,7 +211,8 @@ class ComparisonResult(Result):
                 f"Of the {len(grouped)} other models, {worse} are worse than {self.baseline} under some condition "
                 f"and {better} are better under some, by more than noise."
             ]
-        if len(self.models) > 2 and self.best not in self.metadata.get("inaccurate", []):
+        picks = len(self.models) > 2 or self.metadata["baseline_is_best"]
+        if picks and self.best not in self.metadata.get("inaccurate", []):
             most = "highest" if self._sign > 0 else "lowest"
             sentences.insert(0, f"{self.best} has the {most} mean {measure} of the {len(self.models)} models.")
         # First, since a model that guesses, or defeats the attack, wins wherever the others have lost their accuracy.
@@ -241,7 +247,7 @@ class ComparisonResult(Result):
 
     def sections(self) -> list[Section]:
         grouped = self._by_model()
-        test = f"A bootstrap t-test of the {self.measure}" if "metric" in self.arrays else "McNemar's exact test"
+        test = f"A bootstrap t-test of the {self._label}" if "metric" in self.arrays else "McNemar's exact test"
         method = (
             f"{test} on {self.n_samples:,} paired samples, Holm-adjusted for {self._n_tests} tests at "
             f"alpha {self.alpha:g}. Intervals are 95%, each on its own."
@@ -290,9 +296,9 @@ class ComparisonResult(Result):
             counts = [str(outcomes.count(outcome)) for outcome in ("worse", "better")]
             rows.append([str(m + 1), model, metric_text(float(means[m]), is_fraction=is_fraction), change, *counts])
         caption = f"Means over {len(self.conditions)} conditions, and under how many a model is worse or better."
-        columns = ["#", "model", f"mean {self.measure}", self._change_heading, "worse", "better"]
+        columns = ["#", "model", f"mean {self._label}", self._change_heading, "worse", "better"]
         x = list(range(1, len(self.models) + 1))
         lower, upper = ((end.clamp(0, 1) if is_fraction else end).tolist() for end in ends)
         mean = Curve("mean", x, means.tolist(), lower, upper)
-        curves = Curves({"Mean over the conditions": [mean]}, "model #", self.measure, percent=is_fraction)
+        curves = Curves({"Mean over the conditions": [mean]}, "model #", self._label, percent=is_fraction)
         return [Table(columns, rows, caption, highlight=self.models.index(self.baseline)), curves]

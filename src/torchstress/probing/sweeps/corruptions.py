@@ -10,7 +10,7 @@ from torch import Tensor
 from torchstress.core import stats
 from torchstress.core.sections import Block, Facts, Table
 from torchstress.core.text import percent
-from torchstress.probing.sweeps.metrics import metric_text
+from torchstress.probing.sweeps.metrics import metric_label, metric_text
 from torchstress.transforms.base import Transform
 from torchstress.transforms.corruptions.corruption import Corruption
 from torchstress.transforms.corruptions.presets import INTENSITIES, PRESETS, STANDARD
@@ -96,6 +96,10 @@ class CorruptionSummary:
         pairs = zip(STANDARD, _ALEXNET, strict=True)
         return fmean((self.clean - self.by_corruption[name]) / (error - _ALEXNET_CLEAN) for name, error in pairs)
 
+    @property
+    def _label(self) -> str:
+        return metric_label(self.metric)
+
     def _text(self, value: float) -> str:
         return metric_text(value, is_fraction=self.is_fraction)
 
@@ -105,15 +109,15 @@ class CorruptionSummary:
     def verdict(self, model_name: str) -> str:
         mce = "" if self.mce is None else f", mCE {percent(self.mce)}"
         return (
-            f"Under the 15 x 5 {self.preset} corruptions, made on the fly, the mean {self.metric} of {model_name} is "
+            f"Under the 15 x 5 {self.preset} corruptions, made on the fly, the mean {self._label} of {model_name} is "
             f"{self._text(self.mean)} (rPC {self._relative_text()}{mce})."
         )
 
     def blocks(self) -> list[Block]:
         interval = "" if self.interval is None else f" (95% interval {' to '.join(map(self._text, self.interval))})"
         facts = {
-            f"Clean {self.metric}": self._text(self.clean),
-            f"Mean corrupted {self.metric} (mPC)": self._text(self.mean) + interval,
+            f"Clean {self._label}": self._text(self.clean),
+            f"Mean corrupted {self._label} (mPC)": self._text(self.mean) + interval,
             "Relative to clean (rPC)": self._relative_text(),
         }
         if self.mce is not None:
@@ -129,8 +133,26 @@ class CorruptionSummary:
             height, width = self.image_size
             note += f" The preset was made for images of {made_for[0]} pixels, and these are {height} x {width}."
         rows = [[name, self._text(value)] for name, value in self.by_corruption.items()]
-        table = Table(["corruption", self.metric], rows, "The mean over the 5 severities.", folded="By corruption")
+        table = Table(["corruption", self._label], rows, "The mean over the 5 severities.", folded="By corruption")
         return [Facts(facts), note, table]
+
+
+def corruption_table(models: Sequence[str], summaries: Sequence[CorruptionSummary], n_samples: int) -> Table:
+    """For a paper: a column for each model, with its clean figure, each corruption, mPC, rPC and mCE."""
+    first = summaries[0]
+    rows = [
+        ["clean", *(s._text(s.clean) for s in summaries)],
+        *([name, *(s._text(s.by_corruption[name]) for s in summaries)] for name in first.by_corruption),
+        ["mPC", *(s._text(s.mean) for s in summaries)],
+        ["rPC", *(s._relative_text() for s in summaries)],
+    ]
+    if first.mce is not None:
+        rows.append(["mCE", *(percent(s.mce or 0.0) for s in summaries)])
+    caption = (
+        f"Mean {first._label} over the 5 severities of the {first.preset} corruptions, made on the fly, on "
+        f"{n_samples:,} samples, with no attack."
+    )
+    return Table(["corruption", *models], rows, caption)
 
 
 def accuracy_interval(correct: Tensor) -> tuple[float, float] | None:

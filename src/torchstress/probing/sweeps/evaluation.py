@@ -11,7 +11,7 @@ from torchstress.core.result import Result
 from torchstress.core.sections import Facts, Section
 from torchstress.core.text import eps_text, percent, percent_with_interval
 from torchstress.probing.sweeps import resampling
-from torchstress.probing.sweeps.metrics import flag_early_stop
+from torchstress.probing.sweeps.metrics import flag_early_stop, metric_label
 
 PREDICTED = "predicted"
 """The `y` of samples without labels, and what their result's metadata has under "labels"."""
@@ -181,7 +181,7 @@ class EvaluationResult(Result):
             "Transform": f"{self.scenario} at intensity {self.severity:g}",
             "Attack": attack_text(self.attack, self.norm, is_estimate=self.is_estimate),
             "Samples": f"{self.n_samples:,}",
-            **{name: f"{value:.4g}" for name, value in self.metrics.items() if name != "accuracy"},
+            **{metric_label(name): f"{value:.4g}" for name, value in self.metrics.items() if name != "accuracy"},
             f"{measure_name(self.metadata).capitalize()} (95% interval)": percent_with_interval(
                 self.accuracy, *self.interval, digits=2
             ),

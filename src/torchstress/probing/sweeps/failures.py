@@ -10,6 +10,7 @@ from torchstress.core.sections import Block, Section, Table
 from torchstress.core.text import percent, percent_with_interval
 from torchstress.probing.sweeps.breakdown import SweepBreakdown, count_pairs, numbered, totals
 from torchstress.probing.sweeps.evaluation import measure_name
+from torchstress.probing.sweeps.metrics import metric_label, metric_text
 from torchstress.tasks.classification import TOP_K
 from torchstress.tasks.registry import CLASSIFICATION
 
@@ -81,7 +82,7 @@ class _Pooled:
             present = (~clean.isnan() & ~mean.isnan()).nonzero()[:, 0]
             worst = present[mean[present].argsort(stable=True)][:_ROWS].tolist()
             rows = [[sweep._class_name(c), percent(float(clean[c])), percent(float(mean[c]))] for c in worst]
-            caption = f"{name} by class: the lowest {len(rows)} of {len(present):,}."
+            caption = f"{metric_label(name, opens_sentence=True)} by class: the lowest {len(rows)} of {len(present):,}."
             yield Table(["class", "clean", "perturbed"], rows, caption)
         elif sweep._has_classes:
             classes, index = sweep.labels.unique(return_inverse=True)
@@ -136,10 +137,34 @@ class _Pooled:
         yield Table(["sample", *["class"] * sweep._has_classes, "conditions failed"], rows, caption)
 
 
-def _other_metrics(sweep: SweepBreakdown, *, alone: bool) -> list[Block]:
-    """Those of classification. Other tasks store theirs, and show them beside the leading one."""
-    if "metric" in sweep.axes or len(sweep.metrics) == 1:
+def all_metrics(sweep: SweepBreakdown, *, by_condition: bool = False) -> list[Table]:
+    """A column for each metric that a task stored. A large grid has a row for each transform, unless `by_condition`."""
+    if len(names := sweep.axes.get("metric", [])) < 2:
         return []
+    cells, fractions = sweep._perturbed_cells(), [sweep.is_fraction(name) for name in names]
+    is_pooled = not by_condition and int(cells.sum()) > _ROWS
+    rows = [("clean", sweep.arrays["clean_metrics"])]
+    for t, transform in enumerate(sweep.transforms):
+        levels = cells[t].nonzero()[:, 0].tolist()
+        groups = {transform: levels} if is_pooled else {f"{transform} {sweep.intensities[i]:g}": [i] for i in levels}
+        for title, group in groups.items():
+            if group and sweep._attacked and transform != "none":
+                rows.append((title, sweep.arrays["unattacked_metrics"][:, t, group].mean(1)))
+            if group:
+                rows.append((title + " + attack" * sweep._attacked, sweep.arrays["metrics"][:, t, group].mean(1)))
+    texts = [
+        [title, *(metric_text(value, is_fraction=f) for value, f in zip(values.tolist(), fractions, strict=True))]
+        for title, values in rows
+    ]
+    caption = "All metrics" + (", each as its mean over the intensities above 0." if is_pooled else ".")
+    folded = "All metrics under each condition" if by_condition else "All metrics" if len(rows) > _ROWS else ""
+    return [Table(["condition", *map(metric_label, names)], texts, caption, folded=folded)]
+
+
+def _other_metrics(sweep: SweepBreakdown, *, alone: bool) -> Sequence[Block]:
+    """Under each condition. A task that stores its metrics has shown those of a small grid already."""
+    if "metric" in sweep.axes or len(sweep.metrics) == 1:
+        return all_metrics(sweep, by_condition=True) if int(sweep._perturbed_cells().sum()) > _ROWS else []
     arrays = sweep.arrays
     alone = alone and "unattacked_prediction" in arrays
     has_many = max(int(sweep.labels.max()), int(sweep.predictions.max())) >= TOP_K

@@ -14,7 +14,7 @@ from torchstress.core.result import Result
 from torchstress.probing.sweeps import resampling
 from torchstress.probing.sweeps.corruptions import CorruptionSummary, accuracy_interval, standard_grids
 from torchstress.probing.sweeps.evaluation import PREDICTED, EvaluationResult, measure_name
-from torchstress.probing.sweeps.metrics import NOT_AIMED_NOTE, flag_early_stop, over_cells
+from torchstress.probing.sweeps.metrics import NOT_AIMED_NOTE, flag_early_stop, metric_label, over_cells
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.transforms.corruptions.presets import STANDARD
 
@@ -133,6 +133,10 @@ class SweepReductions(Result):
     def measure(self) -> str:
         """The name of the leading metric: "agreement" stands for "accuracy" where the samples have no labels."""
         return measure_name(self.metadata) if self.metrics[0] == "accuracy" else self.metrics[0]
+
+    @property
+    def _label(self) -> str:
+        return metric_label(self.measure)
 
     def metric(self, name: str) -> Tensor:
         """One of the task's metrics, after the attack if there was one.

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from torchstress.core import stats
 from torchstress.core.sections import Block, Curve, Curves, Example, Gallery, HeatMap, Section, Table
 from torchstress.core.text import eps_text, percent
 from torchstress.probing.sweeps import resampling
+from torchstress.probing.sweeps.corruptions import corruption_table
 from torchstress.probing.sweeps.evaluation import answer_texts, attack_text
-from torchstress.probing.sweeps.failures import failure_sections
-from torchstress.probing.sweeps.metrics import EARLY_STOP_NOTE, metric_text
+from torchstress.probing.sweeps.failures import all_metrics, failure_sections
+from torchstress.probing.sweeps.metrics import EARLY_STOP_NOTE, metric_label, metric_text
 from torchstress.probing.sweeps.verdict import SweepVerdict
 
 
@@ -62,7 +62,7 @@ class SweepResult(SweepVerdict):
     @property
     def heading(self) -> str:
         """The name of the leading metric, for titles."""
-        return self.measure.capitalize() if self.metrics[0] == "accuracy" else self.metrics[0]
+        return metric_label(self.measure, opens_sentence=True)
 
     def curves_caption(self) -> str:
         """What a reader of the curves must know: whether an attack is in them."""
@@ -93,8 +93,10 @@ class SweepResult(SweepVerdict):
             found.append(Example(pair[0], pair[1], condition, label, prediction, source))
         return found
 
-    def _table(self, name: str, values: Tensor, caption: str) -> Table:
-        area, is_fraction = stats.area_under_curve(self.intensities, values), self.is_fraction(name)
+    def _table(self, *, alone: bool = False) -> Table:
+        """The leading metric; with `alone`, without the attack."""
+        values, caption = self._leading()[alone], self._caption(alone=alone)
+        area, is_fraction = stats.area_under_curve(self.intensities, values), self.is_fraction(self.metrics[0])
         rows = [
             [transform, *(metric_text(v, is_fraction=is_fraction) for v in [*values[row].tolist(), float(area[row])])]
             for row, transform in enumerate(self.transforms)
@@ -106,12 +108,13 @@ class SweepResult(SweepVerdict):
         low, high = self.interval
         return float(torch.maximum(high - self.accuracy, self.accuracy - low).max())
 
-    def table_blocks(self) -> list[Block]:
-        """The heat map and the tables."""
-        name, (values, alone, _) = self.metrics[0], self._leading()
-        caption = f"{self.heading} on {self.n_samples:,} samples."
-        if name == "accuracy":
-            caption = f"{caption[:-1]} (95% intervals reach at most {100 * self._interval_reach:.1f} points)."
+    def _caption(self, *, alone: bool = False) -> str:
+        caption = f"{self.heading} on {self.n_samples:,} samples"
+        if alone:
+            return f"{caption} under the transforms alone, without the attack."
+        if self.metrics[0] == "accuracy":
+            caption += f" (95% intervals reach at most {100 * self._interval_reach:.1f} points)"
+        caption += "."
         if self.measure == "agreement":
             caption += " Agreement is the fraction that keep their clean prediction; it is not accuracy."
         if self._attacked:
@@ -120,27 +123,26 @@ class SweepResult(SweepVerdict):
             caption += f" Attack: {attack}, at eps {', '.join(eps_text(eps, norm) for eps in self.metadata['eps'])}."
         if "data_source" in self.metadata:
             caption += f" data_source: {self.metadata['data_source']}"
-        levels = [f"{level:g}" for level in self.intensities]
-        label, is_fraction = f"{self.measure} under attack" if self._attacked else self.measure, self.is_fraction(name)
+        return caption
+
+    def table_blocks(self) -> list[Block]:
+        """The heat map and the tables."""
+        alone, levels = self._leads_without_attack, [f"{level:g}" for level in self.intensities]
+        label = f"{self._label} under attack" if self._attacked and not alone else self._label
+        values, is_fraction = self._leading()[alone].tolist(), self.is_fraction(self.metrics[0])
         blocks: list[Block] = [
             *(block for summary in self._corruption_summaries() for block in summary.blocks()),
-            HeatMap(values.tolist(), self.transforms, levels, "intensity", label, percent=is_fraction, caption=caption),
-            replace(self._table(name, values, caption), folded="As a table, with the area under each curve (AUC)"),
+            HeatMap(values, self.transforms, levels, "intensity", label, is_fraction, self._caption(alone=alone)),
+            replace(self._table(alone=alone), folded="As a table, with the area under each curve (AUC)"),
         ]
-        if self._attacked:
-            table = self._table(name, alone, "Without the attack.")
-            blocks.append(replace(table, folded="The transform alone, without the attack"))
-        if self._leads_without_attack:
-            said = f"{self.heading} on {self.n_samples:,} samples under the transforms alone, without the attack."
-            blocks[-3:] = [
-                HeatMap(alone.tolist(), self.transforms, levels, "intensity", self.measure, is_fraction, said),
-                replace(self._table(name, alone, said), folded="As a table, with the area under each curve (AUC)"),
-                replace(self._table(name, values, caption), folded="With the attack"),
-            ]
+        if alone:
+            blocks.append(replace(self._table(), folded="With the attack"))
+        elif self._attacked and self._has_transforms:
+            folded = "The transform alone, without the attack"
+            blocks.append(replace(self._table(alone=True), caption="Without the attack.", folded=folded))
+        blocks += all_metrics(self)
         stored = self.axes.get("metric", [])
-        for index, other in enumerate(stored[1:], 1):
-            blocks.append(replace(self._table(other, self.arrays["metrics"][index], f"{other}."), folded=other))
-        if mild := [figure for figure in self.metadata.get("depends_on_early_stop", ()) if figure in stored]:
+        if mild := [metric_label(name) for name in self.metadata.get("depends_on_early_stop", ()) if name in stored]:
             blocks.append(EARLY_STOP_NOTE.format(f"its {', '.join(mild)} may"))
         return blocks
 
@@ -164,7 +166,7 @@ class SweepResult(SweepVerdict):
             else:
                 panels[name].append(Curve(alone.name, alone.x, alone.y, dashed=True))
         is_fraction, caption = self.is_fraction(self.metrics[0]), self.curves_caption()
-        plot = Curves(panels, "intensity", self.measure, is_fraction, caption, top_axes=self._top_axes())
+        plot = Curves(panels, "intensity", self._label, is_fraction, caption, top_axes=self._top_axes())
         return [
             Section(f"{self.heading} of {self.model_name}", [plot, *self.table_blocks()]),
             *failure_sections(self),
@@ -174,14 +176,11 @@ class SweepResult(SweepVerdict):
 
 def compact_tables(sweeps: Sequence[SweepResult]) -> list[Table]:
     """Transforms against intensities, for sweeps of one grid. Those without the attack lead where it flattens one."""
-    shown = [[block for block in sweep.table_blocks() if isinstance(block, Table)] for sweep in sweeps]
-    if not any(sweep._leads_without_attack for sweep in sweeps):
-        return [_merged(sweeps, [tables[0] for tables in shown])]
-    caption = f"{sweeps[0].heading} on {sweeps[0].n_samples:,} samples under the transforms alone, without the attack."
-    alone = [sweep._table(sweep.metrics[0], sweep._leading()[1], caption) for sweep in sweeps]
-    grids = [[table for table in tables if table.columns == alone[0].columns] for tables in shown]
-    attacked = [tables[sweep._leads_without_attack] for sweep, tables in zip(sweeps, grids, strict=True)]
-    return [_merged(sweeps, alone), _merged(sweeps, attacked)]
+    flattened = any(sweep._leads_without_attack for sweep in sweeps)
+    grids = [_merged(sweeps, [sweep._table(alone=alone) for sweep in sweeps]) for alone in [True] * flattened + [False]]
+    by_preset = zip(*(sweep._corruption_summaries() for sweep in sweeps), strict=False)
+    names = [sweep.model_name for sweep in sweeps]
+    return [*(corruption_table(names, summaries, sweeps[0].n_samples) for summaries in by_preset), *grids]
 
 
 def _merged(sweeps: Sequence[SweepResult], tables: Sequence[Table]) -> Table:

@@ -25,7 +25,7 @@ class SweepVerdict(SweepBreakdown):
         badness = values if name in self.metadata["errors"] else -values
         t, i = divmod(int(badness.nan_to_num(-torch.inf).argmax()), values.shape[1])
         first, worst = (metric_text(v, is_fraction=self.is_fraction(name)) for v in (clean, float(values[t, i])))
-        opening = f"The {name} of {self.model_name} is {first} on {self.n_samples:,} clean samples."
+        opening = f"The {self._label} of {self.model_name} is {first} on {self.n_samples:,} clean samples."
         return f"{opening} Its worst is {worst}, under {self._leading_condition(t, i)}."
 
     def verdict(self) -> list[str]:
