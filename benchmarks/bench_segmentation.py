@@ -6,7 +6,7 @@ pixel accuracy takes each image's worst run, and its mIoU the choice of runs tha
 
 The models are a linear head on a ResNet-18, on VOC images, and a small network that is trained adversarially here, on
 drawn shapes. Options: --models NAME ..., --images N, --size PIXELS (of the VOC images), --eps K ... (in 255ths),
---cache DIR (keeps the trained network and the baseline's counts).
+--half 0 (the images on which `fast` was tuned, instead of the others), --cache DIR (keeps the trained network and the baseline's counts).
 """
 
 import argparse
@@ -42,8 +42,8 @@ class ResNetHead(nn.Module):
         return self.head(torch.cat([fine, functional.interpolate(coarse, fine.shape[2:], mode="bilinear")], 1))
 
 
-def resnet(count, size, _):
-    names = (VOC / "ImageSets/Segmentation/val.txt").read_text().split()
+def resnet(count, size, half, _):
+    names = (VOC / "ImageSets/Segmentation/val.txt").read_text().split()[half::2]
     names = [names[index * len(names) // count] for index in range(count)]
 
     def read(folder, suffix, how):
@@ -70,14 +70,15 @@ def shapes(count, size=32):
     return (x + 0.03 * torch.randn_like(x)).clamp(0, 1), y
 
 
-def robust(count, _, cache):
+def robust(count, _, half, cache):
     torch.manual_seed(0)
-    x, y = shapes(count)
+    x, y = (part[half::2] for part in shapes(2 * count))
     layers = [(3, 16, 3, 2, 1), (16, 16, 3, 1, 1), (16, 16, 3, 1, 2, 2)]
     network = nn.Sequential(*(part for layer in layers for part in (nn.Conv2d(*layer), nn.ReLU())), nn.Conv2d(16, 5, 1))
     model = Normalized(network, 0.5, 0.1)
 
     def train():
+        torch.manual_seed(1)
         steps, eps = 400, 8 / 255
         optimizer = torch.optim.Adam(model.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
@@ -194,18 +195,19 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--half", type=int, default=1, choices=(0, 1))
     parser.add_argument("--eps", nargs="+", type=float)
     parser.add_argument("--cache")
     args = parser.parse_args()
     print_machine()
     for name in args.models:
         build, radii = MODELS[name]
-        model, x, y = build(args.images, args.size, args.cache)
-        model = model.eval().requires_grad_(False)
+        model, x, y = build(args.images, args.size, args.half, args.cache)
+        model = model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
         print(f"{name}, {len(x)} images of {x.shape[2]} pixels: pixel accuracy, mIoU, passes per image")
         print("  clean          {:5.1f} {:5.1f}".format(*figures(counted(model(x), y))), flush=True)
         for radius in args.eps or radii:
-            eps, label = radius / 255, f"{name}-{len(x)}-{x.shape[2]}-{radius:g}"
+            eps, label = radius / 255, f"{name}-{args.half}-{len(x)}-{x.shape[2]}-{radius:g}"
             runs = cached(args.cache, label, lambda: sea(model, x, y, eps))["pixels"]  # noqa: B023
             print("  {:4g}/255 SEA   {:5.1f} {:5.1f}  1800".format(radius, *worst_of(runs)), flush=True)
             for attack in (attacks.build("fast", eps=eps), attacks.PGD(eps)):

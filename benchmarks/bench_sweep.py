@@ -19,9 +19,9 @@ from torchstress.loading import ImageFolder, Preprocess
 COLUMNS = 1 + 4 * 5  # the clean column, and four transforms at five intensities
 
 
-def bare_passes(model, x, batch_size):
+def bare_passes(model, x, batch_size, layout=torch.contiguous_format):
     """The floor: as many rows as the sweep has, already on the device, with nothing else done."""
-    rows = x.to(DEVICE).repeat(-(-batch_size // len(x)), 1, 1, 1)[:batch_size]
+    rows = x.to(DEVICE).repeat(-(-batch_size // len(x)), 1, 1, 1)[:batch_size].contiguous(memory_format=layout)
 
     @torch.no_grad()
     def run():
@@ -49,12 +49,14 @@ def resnet18():
 def resnet18_cifar():
     model, (x, y) = torchvision.models.resnet18(num_classes=10).eval().to(DEVICE), shared.cifar10(128)
     floors = {f"bare {size}": bare_passes(model, x, size) for size in (128, 256, 512)}
+    floors |= {f"channels-last {size}": bare_passes(model, x, size, torch.channels_last) for size in (256, 512)}
     unseen = [copy.deepcopy(model) for _ in range(6)]  # a model's first sweep also hashes its weights
     sweeps = {"first": lambda: ts.sweep(unseen.pop(), x, y), "later": lambda: ts.sweep(model, x, y)}
-    times = race({**sweeps, **floors}, rounds=3)
+    times = race({**sweeps, **floors}, rounds=5)
     for name in sweeps:
         label = f"ResNet-18 on 128 CIFAR-10 images: {name} sweep / bare passes"
         print_ratio(label, times[name] / best(times, "bare"), at_most=1.1, detail=f"{times[name]:.2f} s")
+        print_ratio("  the same / bare passes of channels-last images", times[name] / best(times, "channels-last"))
 
 
 def jpeg():

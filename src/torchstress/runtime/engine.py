@@ -135,6 +135,8 @@ class Engine:
         self._detector: DetectorCall | None = None
         self.inner_bounds: tuple[float, float] | None = None
         """For a model that clamps its input: how far inside the bounds a search must take its gradients."""
+        self.layout = torch.contiguous_format
+        """The memory layout in which a sweep sends its images. The model checks choose it."""
         self.notes: dict[str, str] = {}
         """How the work was done, for the provenance."""
         self._capacity = memory.capacity(self.device) if batch_size is None else None
@@ -166,7 +168,7 @@ class Engine:
             stack.enter_context(torch.inference_mode(False))
             if self._moves:
                 stack.enter_context(placed(self.model, self.device))
-            stack.enter_context(evaluating(self._networks, self.device, self.seed))
+            stack.enter_context(evaluating(self.networks, self.device, self.seed))
             self._stack = stack.pop_all()
         return self
 
@@ -174,13 +176,13 @@ class Engine:
         self._stack.close()
 
     @cached_property
-    def _networks(self) -> list[nn.Module]:
-        """Searched for once: an attacked environment enters its engine on every step."""
+    def networks(self) -> list[nn.Module]:
+        """The modules behind the model. Searched for once: an attacked environment enters its engine on every step."""
         return networks(self.model)
 
     @cached_property
     def _recurrent(self) -> bool:
-        return is_recurrent(self._networks)
+        return is_recurrent(self.networks)
 
     @property
     def precision(self) -> str:

@@ -1,5 +1,6 @@
 """Contexts that leave the caller's model and random state as they were found."""
 
+import operator
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -80,7 +81,8 @@ def tensors_kept(model: nn.Module) -> Iterator[None]:
             _put_back(tensor, value)
         for module, attributes, buffers in saved:
             now, table = vars(module), compat.own_buffers(module)
-            replaced = any(
+            untouched = len(now) == len(attributes) and all(map(operator.is_, now.values(), attributes.values()))
+            replaced = not untouched and any(
                 now.get(name) is not attributes.get(name) and _holds_tensor((now.get(name), attributes.get(name)))
                 for name in now.keys() | attributes.keys()
             )

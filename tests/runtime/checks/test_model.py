@@ -10,9 +10,12 @@ from tests.support.faults import FAULTS, after, before, quantise
 from tests.support.models import Calls, images, small_cnn
 from torchstress.attacks import APGDCE, PGD, HopSkipJump
 from torchstress.loading.normalized import STATISTICS
+from torchstress.runtime.checks.input_range import check_input_range
 from torchstress.runtime.checks.model import ModelChecks
+from torchstress.runtime.checks.rows import from_tensors
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.samples import Samples
+from torchstress.tasks.registry import CLASSIFICATION
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 
@@ -108,6 +111,15 @@ def test_a_model_for_the_unit_range_that_gets_bytes():
     clipping = before(lambda rows: (rows + 0.01).clamp(0, 1).where(rows <= 1, 0), model)
     (found,) = (f for f in PGD(8, bounds=(0, 255))(clipping, 255 * x, y).findings if f.code == "input-range")
     assert "divided by 255" in found.evidence
+
+
+def test_a_rescaling_that_only_gives_one_commoner_answer_is_not_tried_on_more_images():
+    x, y = images(500), torch.arange(500) % 4
+    y[:12] = torch.tensor([1, 1, 1, 2, 2, 2, 3, 3, 3, 1, 2, 3])
+    with Engine(lambda rows: nn.functional.one_hot((rows.amax((1, 2, 3)) > 2).long(), 4).float()) as engine:
+        outcome = check_input_range(engine, CLASSIFICATION, x[:12], y[:12], engine(x[:12]), from_tensors(x, y))
+    assert not outcome.failed
+    assert engine.passes.total == 3 * 12  # as given, times 255, normalised
 
 
 def test_a_forgotten_normalisation_is_named_and_the_shared_models_raise_nothing(shared_data):

@@ -80,7 +80,8 @@ def score_grid(
     names: list[str] = []
 
     def measure(rows: slice) -> tuple[Tensor, ...]:
-        outputs, targets = engine(grid.build(rows)), grid.targets(rows, y, task)
+        outputs = engine(grid.build(rows).contiguous(memory_format=engine.layout)).contiguous()
+        targets = grid.targets(rows, y, task)
         task.check_shape(outputs, targets)
         if rows.start < len(y):
             examine(outputs[: len(y) - rows.start], rows)
@@ -89,6 +90,8 @@ def score_grid(
         return task.usable(outputs), *statistics.values()
 
     engine.measure(grid.x)
+    if engine.layout == torch.channels_last:
+        engine.notes["layout"] = "channels-last"
     flat = engine.map(len(grid), measure, grid.x.shape[1:].numel())
     usable, *arrays = (array.unflatten(0, (len(grid.cells), len(y))) for array in flat)
     return dict(zip(names, arrays, strict=True)), usable

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.engine import Engine
 
 _SETTLED_STEPS = 200
@@ -17,7 +16,7 @@ def variance_ratio(engine: Engine, x: Tensor) -> tuple[float, bool] | None:
     Gives the variance that the first BatchNorm meets on `x` over that of training, in its median channel, and
     whether the first convolution got values in [0, 1]. None, for no pass, if the model has no such trained layers.
     """
-    modules = [module for network in networks(engine.model) for module in network.modules()]
+    modules = [module for network in engine.networks for module in network.modules()]
     conv, norm = (next((m for m in modules if isinstance(m, kind)), None) for kind in (nn.Conv2d, nn.BatchNorm2d))
     if conv is None or not isinstance(norm, nn.BatchNorm2d) or (trained := norm.running_var) is None:
         return None

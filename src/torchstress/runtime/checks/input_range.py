@@ -90,6 +90,13 @@ def _unnormalised(engine: Engine, x: Tensor) -> str:
     return ""
 
 
+def _is_still_lost(outputs: Tensor, correct: Tensor) -> bool:
+    """Mostly wrong, and nearly always with one answer: more images would not show that this is the right scale."""
+    if outputs.ndim != 2 or float(correct.float().mean()) > 1 / 3:
+        return False
+    return int(outputs.argmax(1).bincount().max()) >= 0.75 * len(outputs)
+
+
 def _evidence(
     engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, correct: Tensor, draw: Draw
 ) -> str:
@@ -106,7 +113,7 @@ def _evidence(
         if outputs.ndim == 2 and outputs.shape[1] > 1:
             other &= outputs.amin(1) < outputs.amax(1)  # outputs that underflow to a tie are no answer
         won, lost = int((other & ~correct).sum()), int((correct & ~other).sum())
-        if won < lost or not won:
+        if won < lost or not won or _is_still_lost(outputs, other):
             return ""
         # Merely answering with a commoner class is no gain.
         if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(

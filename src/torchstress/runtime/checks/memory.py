@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from torchstress.core.findings import Finding
-from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
 from torchstress.runtime.checks.model import ModelChecks, unnoticed
 from torchstress.runtime.checks.repeatability import differ
@@ -51,7 +50,7 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Che
     While the weights move from call to call, as in training, this takes no pass. While they stand, two rows are
     replayed, which shows a change of behaviour whatever its cause.
     """
-    modules = [module for network in networks(engine.model) for module in network.modules()]
+    modules = [module for network in engine.networks for module in network.modules()]
     parameters = [weight for module in modules for weight in module.parameters(recurse=False)]
     buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
     trained = [weight for weight in parameters if weight.requires_grad] or parameters

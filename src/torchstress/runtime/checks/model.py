@@ -12,6 +12,7 @@ from torchstress.core.findings import Finding
 from torchstress.core.rows import working_dtype
 from torchstress.runtime.checks.gradients import GradientChecks
 from torchstress.runtime.checks.input_range import check_input_range
+from torchstress.runtime.checks.layout import quickest_layout
 from torchstress.runtime.checks.outcome import Outcome, findings_of, judged, outcomes_of
 from torchstress.runtime.checks.reach import Attacker, eps_findings, step_findings
 from torchstress.runtime.checks.repeatability import Observation, check_repeatability, is_random, observe, state_kept
@@ -41,9 +42,11 @@ class ModelChecks:
     def __call__(self, engine: Engine, samples: Samples) -> list[Finding]:
         draw = on_device(engine, cache(from_samples(samples)))
         seen, findings = self.behaviour(engine, draw, samples.n_alike)
-        if isinstance(self.task, Classification) and seen.takes_any_batch:
-            with unnoticed(engine):
+        with unnoticed(engine):
+            if isinstance(self.task, Classification) and seen.takes_any_batch:
                 findings += _guessing(engine, seen, draw)
+            if self.attack is None:
+                engine.layout = quickest_layout(engine, seen)
         return findings + self.settings(seen.x)
 
     def settings(self, x: Tensor) -> list[Finding]:

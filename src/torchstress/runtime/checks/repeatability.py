@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from torchstress.core.errors import InputError, ResourceError
 from torchstress.core.text import percent
-from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.checks.outcome import Outcome, judged
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import tensors_kept
@@ -76,7 +75,7 @@ def differ(engine: Engine, reference: Tensor, other: Tensor) -> bool:
 def state_kept(engine: Engine) -> Iterator[None]:
     """Take back what the calls inside leave in the model."""
     with ExitStack() as stack:
-        for network in networks(engine.model):
+        for network in engine.networks:
             stack.enter_context(tensors_kept(network))
         yield
 
