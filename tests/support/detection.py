@@ -1,14 +1,10 @@
 """Red, green and blue rectangles on grey, and a differentiable detector of them. Their classes are 1, 2 and 3."""
 
 import json
-import os
-import sys
 
 import torch
 from PIL import Image
 from torch import nn
-
-import torchstress as ts
 
 NAMES = ("red", "green", "blue")
 
@@ -87,8 +83,3 @@ def write_yolo(root, box=lambda x0, y0, x1, y1: [(x0 + x1) / 2, (y0 + y1) / 2, x
             (root / "labels" / "val" / f"{index}.txt").write_text("\n".join(" ".join(map(str, line)) for line in lines))
     (file := root / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: [{', '.join(NAMES)}]\n")
     return file
-
-
-if __name__ == "__main__":  # under torchrun
-    result = ts.sweep(Rectangles(), *scenes(), ["fog"], [0, 1], task="detection", shard_size=2)
-    result.save(f"{sys.argv[1]}/{os.environ['RANK']}.safetensors")

@@ -1,5 +1,7 @@
 """Each task goes through every study."""
 
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -7,7 +9,9 @@ import pytest
 import torch
 
 import torchstress as ts
+from tests.support import task_ranks
 from tests.support.tasks import CASES, segmenter
+from tests.support.team import free_port
 from torchstress.attacks import PGD
 from torchstress.core.errors import InputError
 from torchstress.probing.sweeps.resampling import resampled_cells
@@ -45,6 +49,18 @@ def test_a_sweep_under_attack_is_the_same_in_any_batches_resumed_and_reopened(ta
     assert f"{whole.heading} of model" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
+def test_two_processes_under_torchrun_give_the_figures_of_one(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launch, f"--master-port={free_port()}", "-m", "tests.support.task_ranks", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    for task, alone in task_ranks.sweeps():
+        together = ts.load(tmp_path / f"{task}-1.safetensors")
+        assert together.provenance["processes"] == 2
+        for name in alone.metrics:
+            torch.testing.assert_close(together.metric(name), alone.metric(name), rtol=0, atol=0, equal_nan=True)
+
+
 @every_task
 def test_the_curve_the_monitor_and_a_bare_attack(task):
     model, x, y = CASES[task]()
@@ -59,10 +75,10 @@ def test_the_curve_the_monitor_and_a_bare_attack(task):
     assert figures["blur"] == pytest.approx(float(swept.metric(swept.metrics[0])), abs=1e-5)
 
 
-@pytest.mark.parametrize("task", ["segmentation", "regression"])
+@pytest.mark.parametrize("task", ["segmentation", "multilabel", "regression"])
 def test_compare_tests_the_leading_metric(task):
     model, x, y = CASES[task]()
-    models = {"good": model, "same": model, "bad": lambda x: model(30 * (x - x.roll(1, 3)))}
+    models = {"good": model, "same": model, "bad": lambda x: -model(x)}
     results = ts.vision.CompositionalExperiment(
         models, x, y, ["blur"], "none", [0, 0.4], task=task, verbose=False
     ).run()

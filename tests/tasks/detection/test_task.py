@@ -1,7 +1,5 @@
 """Detection in each study."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,6 @@ from torch.utils.data import DataLoader
 
 import torchstress as ts
 from tests.support.detection import Rectangles, scenes
-from tests.support.team import free_port
 from torchstress.report import Table
 from torchstress.runtime.engine import Engine
 
@@ -65,17 +62,6 @@ def test_the_stored_example_opens_whole(tmp_path):
     assert "missed (yellow)" in stored.report(tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
-def test_two_processes_give_the_figures_of_one(result, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run(
-        [*launch, f"--master-port={free_port()}", "-m", "tests.support.detection", tmp_path], cwd=ROOT, check=True
-    )
-    together = ts.load(tmp_path / "1.safetensors")
-    assert together.provenance["processes"] == 2
-    torch.testing.assert_close(together.arrays["metrics"], result.arrays["metrics"], rtol=0, atol=0, equal_nan=True)
-
-
 def test_boxes_move_with_the_image():
     class Unmoved(ts.tasks.Detection):
         def moved(self, y, geometry, size):
@@ -105,6 +91,9 @@ def test_the_curve_compare_and_the_monitor(result):
     assert curve.accuracy.tolist() == [1, 0]
     comparison = ts.compare({"sharp": result, "soft": swept(Rectangles(25.0))})
     assert comparison.worse
+    options = {"task": "detection", "verbose": False}
+    experiment = ts.vision.CompositionalExperiment({"m": MODEL}, IMAGES, TARGETS, ["fog"], "none", [0, 1], **options)
+    assert torch.equal(experiment.run().sweeps["m"].metric("ap"), result.metric("ap"))
     figures = ts.training.RobustnessMonitor(IMAGES, TARGETS, ["fog"], 1.0, task="detection")(MODEL)
     assert [figures["robustness/clean"], figures["robustness/fog"]] == pytest.approx(result.metric("ap")[0].tolist())
 

@@ -92,7 +92,7 @@ def _unnormalised(engine: Engine, x: Tensor) -> str:
 
 def _is_still_lost(outputs: Tensor, correct: Tensor) -> bool:
     """Mostly wrong, and nearly always with one answer: more images would not show that this is the right scale."""
-    if outputs.ndim != 2 or float(correct.float().mean()) > 1 / 3:
+    if outputs.ndim != 2 or 3 * int(correct.sum()) > len(correct):
         return False
     return int(outputs.argmax(1).bincount().max()) >= 0.75 * len(outputs)
 
