@@ -6,7 +6,8 @@ pixel accuracy takes each image's worst run, and its mIoU the choice of runs tha
 
 The models are a linear head on a ResNet-18, on VOC images, and a small network that is trained adversarially here, on
 drawn shapes. Options: --models NAME ..., --images N, --size PIXELS (of the VOC images), --eps K ... (in 255ths),
---half 0 (the images on which `fast` was tuned, instead of the others), --cache DIR (keeps the trained network and the baseline's counts).
+--half 0 (the images on which `fast` was tuned, instead of the others),
+--cache DIR (keeps the trained network and the baseline's counts).
 """
 
 import argparse
