@@ -8,7 +8,7 @@ from torch import Tensor
 from torchstress.core import keys
 from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.rows import along, choose
+from torchstress.core.rows import along, choose, scaled
 
 __all__ = ["Norm"]
 
@@ -223,8 +223,7 @@ class L2(Norm):
         return torch.linalg.vector_norm(delta.flatten(1), dim=1)
 
     def direction(self, gradient: Tensor) -> Tensor:
-        # Scaling by the largest entry first keeps tiny gradients from underflowing when squared.
-        gradient = gradient / along(gradient.flatten(1).abs().amax(1).clamp_min(_TINY), gradient)
+        gradient = scaled(gradient)  # or tiny gradients would underflow when squared
         return gradient / along(self.size(gradient).clamp_min(_TINY), gradient)
 
 

@@ -37,6 +37,11 @@ def choose(mask: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return torch.where(along(mask, if_true), if_true, if_false)
 
 
+def scaled(values: Tensor) -> Tensor:
+    """Each row over its largest magnitude. A row of zeros stays as it is."""
+    return values / along(values.flatten(1).abs().amax(1).clamp_min(1e-30), values)
+
+
 def by_shape(shapes: Sequence[Any]) -> list[list[int]]:
     """The places of each shape. The commonest comes first, and of equally common ones the first to occur."""
     groups: dict[Any, list[int]] = {}

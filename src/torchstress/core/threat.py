@@ -10,7 +10,7 @@ from torch import Tensor
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.norms import NORMS, Norm, as_norm, clip
-from torchstress.core.rows import along
+from torchstress.core.rows import scaled
 
 __all__ = ["Threat"]
 
@@ -193,7 +193,7 @@ class Threat:
         if not self.ball.is_sparse:
             return self.direction(gradient), length
         width = math.inf if self.bounds is None else self.bounds[1] - self.bounds[0]
-        direction = gradient / along(gradient.flatten(1).abs().amax(1).clamp_min(1e-30), gradient)
+        direction = scaled(gradient)
         if self.ball.counts:
             return direction, torch.full_like(length, _JUMP * (width if math.isfinite(width) else 1.0))
         return direction, length.clamp_max(width)

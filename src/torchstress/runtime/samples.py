@@ -2,31 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils import data
 
 from torchstress.core.checks import as_tensor
 from torchstress.core.errors import InputError
 from torchstress.core.rows import by_shape
+from torchstress.runtime import loaders
 from torchstress.runtime.device import transfer
-from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
-
-_INPUT_FIELDS = ("pixel_values", "image", "img", "input", "x")
-_LABEL_FIELDS = ("label", "labels", "target", "y")
-_LOADER_BATCH = 64
-# Not pin_memory: batches are joined into shards, and those are pinned.
-_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
 @dataclass(frozen=True)
@@ -70,8 +62,8 @@ class Samples:
         self._order: Sequence[int] | None = None
         if isinstance(x, Iterator):
             raise InputError("The data is an iterator, which can be read only once. Pass a Dataset or DataLoader.")
-        if isinstance(x, data.DataLoader | data.IterableDataset) or _is_dataset(x):
-            self._order = _sample_order(x)
+        if isinstance(x, data.DataLoader | data.IterableDataset) or loaders.is_dataset(x):
+            self._order = loaders.sample_order(x)
             self._length = sum(len(rows) for rows, _ in self._stream()) if self.is_stream else len(self._order or ())
         else:
             self._tensor = as_tensor(x, "inputs")
@@ -136,9 +128,10 @@ class Samples:
         """The shape of some samples of a data set, and their targets if those are dicts. Each is read by itself."""
         assert self._order is not None
         indices = [[self._order[place]] for place in places]
-        batches = _seeded(_ordered_loader(self._source, indices), (batch[0] for batch in indices))
+        batches = loaders.seeded_reads(loaders.ordered_loader(self._source, indices), (batch[0] for batch in indices))
         return [
-            (tuple(as_tensor(x, "inputs").shape[1:]), y[0] if _are_dicts(y) else None) for x, y in map(_fields, batches)
+            (tuple(as_tensor(x, "inputs").shape[1:]), y[0] if loaders.are_dicts(y) else None)
+            for x, y in map(loaders.fields_of, batches)
         ]
 
     def set_targets(self, y: Any) -> None:
@@ -185,7 +178,7 @@ class Samples:
                     raise InputError("The data ended early on a second reading. Give the same samples each time.")
                 pieces.append(piece)
                 count += len(piece[0])
-            x = pieces[0][0] if len(pieces) == 1 else _stack(torch.cat, [rows for rows, _ in pieces])
+            x = pieces[0][0] if len(pieces) == 1 else loaders.stack(torch.cat, [rows for rows, _ in pieces])
             yield Shard(span, x, self._shard_labels(span, [y for _, y in pieces]))
 
     def _shard_labels(self, span: range, pieces: list[Any]) -> Tensor | None:
@@ -205,14 +198,18 @@ class Samples:
         if self._tensor is not None:
             yield from ((self._tensor[span.start : span.stop], None) for span in spans)
         elif self._order is not None:
-            size = (self._source.batch_size if isinstance(self._source, data.DataLoader) else None) or _LOADER_BATCH
+            size = (
+                self._source.batch_size if isinstance(self._source, data.DataLoader) else None
+            ) or loaders.LOADER_BATCH
             indices = [
                 [self._order[place] for place in self.places[start : min(start + size, span.stop)]]
                 for span in spans
                 for start in span[::size]
             ]
-            loader = _ordered_loader(self._source, indices)
-            yield from map(_split, _seeded(loader, (batch[0] for batch in indices)) if seeded else loader)
+            loader = loaders.ordered_loader(self._source, indices)
+            yield from map(
+                loaders.split, loaders.seeded_reads(loader, (batch[0] for batch in indices)) if seeded else loader
+            )
         else:
             start = 0
             for x, y in self._stream():
@@ -223,159 +220,4 @@ class Samples:
                 start += len(x)
 
     def _stream(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        return map(_split, _seeded(_streamed_batches(self._source), itertools.count()))
-
-
-def _seeded(batches: Iterable[Any], seeds: Iterable[int]) -> Iterator[Any]:
-    """Each batch, read under private global generators."""
-    reader = itertools.chain(batches)  # unlike iter, it starts a loader only when first read: that draws too
-    for seed in seeds:
-        with private_rng(CPU, seed):
-            batch = next(reader, None)
-        if batch is None:
-            return
-        yield batch
-
-
-def _streamed_batches(source: Any) -> Iterator[Any]:
-    if not isinstance(source, data.DataLoader):
-        yield from _batched(iter(source))
-    elif source.batch_sampler is None:  # it passes on what the data set yields: batches, or single samples
-        items: Iterator[Any] = iter(source)
-        first = list(itertools.islice(items, 1))
-        label = _split(first[0])[1] if first else None
-        items = itertools.chain(first, items)
-        yield from _batched(items) if label is not None and label.ndim == 0 else items
-    elif source.drop_last and type(source).__iter__ is data.DataLoader.__iter__:
-        kept = ("batch_size", "collate_fn", *_WORKER_OPTIONS)
-        yield from data.DataLoader(source.dataset, **{name: getattr(source, name) for name in kept})
-    else:
-        yield from source
-
-
-def _batched(items: Iterator[Any]) -> Iterator[Any]:
-    while group := list(itertools.islice(items, _LOADER_BATCH)):
-        yield _collate(group)
-
-
-def _is_dataset(x: Any) -> bool:
-    if isinstance(x, list | tuple):
-        first = x[0] if x else None
-        is_pair = isinstance(first, tuple) and (hasattr(first[0], "shape") or isinstance(first[0], Image.Image))
-        return is_pair or isinstance(first, Mapping | Image.Image)
-    return (
-        hasattr(x, "__getitem__")
-        and hasattr(x, "__len__")
-        and not hasattr(x, "__array__")
-        and not (isinstance(x, str | bytes | Mapping))
-    )
-
-
-def _sample_order(source: Any) -> Sequence[int] | None:
-    """The indices to visit; None for a source that can only be streamed."""
-    is_loader = isinstance(source, data.DataLoader)
-    dataset = source.dataset if is_loader else source
-    if isinstance(dataset, data.IterableDataset) or (is_loader and source.batch_sampler is None):
-        return None
-    if not is_loader:
-        return range(len(dataset))
-    if type(source).__iter__ is not data.DataLoader.__iter__:  # it may change the batches, so only it can read them
-        sampler = getattr(source.batch_sampler, "sampler", None)
-        if not isinstance(sampler, data.SequentialSampler) or getattr(source.batch_sampler, "drop_last", False):
-            raise InputError(
-                f"{type(source).__name__} makes its own batches, and may shuffle or drop samples. "
-                "Build it with shuffle=False and drop_last=False, or pass its .dataset."
-            )
-        return None
-    # torch's own batch sampler adds nothing to its sampler but `drop_last`.
-    is_plain = type(source.batch_sampler) is data.BatchSampler
-    sampler = source.batch_sampler.sampler if is_plain else source.batch_sampler
-    is_whole = isinstance(sampler, data.SequentialSampler | data.RandomSampler) and len(sampler) == len(dataset)
-    if is_whole or isinstance(sampler, data.DistributedSampler):
-        return range(len(dataset))
-    draws = []
-    for seed in range(2):
-        with private_rng(CPU, seed):
-            draws.append(sorted(map(int, sampler if is_plain else itertools.chain.from_iterable(sampler))))
-    if draws[0] != draws[1]:
-        raise InputError(
-            f"The DataLoader's {type(sampler).__name__} picks other samples each time, so the figures would not be "
-            "those of the data set. Pass the loader's .dataset, or a torch.utils.data.Subset of it."
-        )
-    return draws[0]
-
-
-def _ordered_loader(source: Any, batches: list[list[int]]) -> Iterable[Any]:
-    options: dict[str, Any] = {"collate_fn": _collate}
-    if isinstance(source, data.DataLoader):
-        options.update({name: getattr(source, name) for name in _WORKER_OPTIONS})
-        if source.collate_fn is not data.default_collate:
-            options["collate_fn"] = source.collate_fn
-        source = source.dataset
-    return data.DataLoader(source, batch_sampler=batches, generator=torch.Generator().manual_seed(0), **options)
-
-
-def _stack(join: Callable[[Any], Any], items: Any) -> Any:
-    try:
-        return join(items)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"The samples cannot be batched: {error}. Make the data set yield tensors of one size "
-            "(for images: torchstress.loading.load_data(dataset, Preprocess(resize, crop)) does that). For a sweep "
-            "over images of several sizes, give it an attribute `sizes`: a list of each one's (height, width)."
-        ) from error
-
-
-def _collate(items: list[Any]) -> Any:
-    items = [_batchable(item) for item in items]
-    if isinstance(items[0], tuple | list) and len(items[0]) > 1 and isinstance(items[0][1], Mapping):
-        return _stack(data.default_collate, [item[0] for item in items]), [item[1] for item in items]
-    return _stack(data.default_collate, items)
-
-
-def _batchable(item: Any) -> Any:
-    """An item with its PIL image as uint8 `[C, H, W]`, and without the fields that nothing reads."""
-    if isinstance(item, Image.Image):
-        if item.mode in ("F", "I") or item.mode.startswith("I;"):
-            raise InputError("An image has more than 8 bits. Use torchstress.loading.load_data(dataset, value_range=).")
-        pixels = np.array(item.convert("L" if item.mode in ("1", "L", "LA") else "RGB"))
-        return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
-    if isinstance(item, Mapping):
-        if not any(name in item for name in _INPUT_FIELDS):
-            raise _unnamed_input(item)
-        inputs = {name: _batchable(item[name]) for name in [next(name for name in _INPUT_FIELDS if name in item)]}
-        return inputs | {name: item[name] for name in _LABEL_FIELDS if name in item}
-    return (
-        (_batchable(item[0]), *item[1:])
-        if isinstance(item, tuple | list) and item and isinstance(item[0], Image.Image)
-        else item
-    )
-
-
-def _unnamed_input(fields: Mapping[str, Any]) -> InputError:
-    return InputError(
-        f"Samples have the fields {list(fields)}. Name the input one of {_INPUT_FIELDS}, or say which it is: "
-        "torchstress.loading.load_data(dataset, image_column=, label_column=)."
-    )
-
-
-def _are_dicts(y: Any) -> bool:
-    return isinstance(y, list | tuple) and bool(y) and isinstance(y[0], Mapping)
-
-
-def _split(batch: Any) -> tuple[Tensor, Tensor | None]:
-    """Targets that are dicts are left out. They are collated all at once, so that every shard's have one shape."""
-    x, y = _fields(batch)
-    return as_tensor(x, "inputs"), None if y is None or _are_dicts(y) else as_tensor(y, "labels")
-
-
-def _fields(batch: Any) -> tuple[Any, Any]:
-    x, y = batch, None
-    if isinstance(batch, Mapping):
-        x = next((batch[name] for name in _INPUT_FIELDS if name in batch), None)
-        y = next((batch[name] for name in _LABEL_FIELDS if name in batch), None)
-        if x is None:
-            raise _unnamed_input(batch)
-    elif not isinstance(batch, Tensor | np.ndarray):
-        x, y = batch[0], batch[1] if len(batch) > 1 else None
-    return x, y
+        return map(loaders.split, loaders.seeded_reads(loaders.streamed_batches(self._source), itertools.count()))

@@ -14,7 +14,7 @@ from torchstress.attacks.fast.trajectories import usable_gradient
 from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.runner import run
 from torchstress.attacks.search.step import Method, State, take
-from torchstress.core.rows import along, choose
+from torchstress.core.rows import along, choose, scaled
 from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.classification import Classification
@@ -90,7 +90,7 @@ class _Shrinking(Method):
         if recipe.equalize:
             changes["square"] = square = torch.lerp(state["square"], gradient.square(), 0.1)
             direction = direction / (square.sqrt() + along(square.flatten(1).mean(1).sqrt() + _TINY, x))
-        direction, length = (_scaled(direction), width) if ball.is_sparse else (threat.direction(direction), radius)
+        direction, length = (scaled(direction), width) if ball.is_sparse else (threat.direction(direction), radius)
         wish = torch.lerp(point, state["wish"], recipe.memory) + direction * along(stride * length, x)
         # For the race: the radius at which a straight line through the clean margin would cross zero.
         guess = (size * state["clean"] / (margin + state["clean"]).clamp_min(_TINY)).to(x.dtype).minimum(4 * size)
@@ -110,11 +110,7 @@ def _worth(threat: Threat, gradient: Tensor, x: Tensor, width: Tensor) -> Tensor
     if threat.ball.counts:
         room = (threat.clip(x + gradient.sign() * along(width, x)) - x).abs()
         gradient = gradient * (room / along(width, x)).clamp_min(0.05)
-    return _scaled(gradient)
-
-
-def _scaled(values: Tensor) -> Tensor:
-    return values / along(values.flatten(1).abs().amax(1).clamp_min(_TINY), values)
+    return scaled(gradient)
 
 
 def search_smallest(engine: Engine, problem: Problem, effort: float = 1.0) -> tuple[Tensor, Tensor]:
