@@ -31,7 +31,8 @@ def main():
     parser.add_argument("--units", nargs="+", choices=BUDGETS, default=list(BUDGETS))
     parser.add_argument("--access", nargs="*", default=["scores", "labels"])
     parser.add_argument("--rows", type=int, default=200, help="for exact")
-    parser.add_argument("--per-class", type=int, default=50, help="rows for the query attacks")
+    parser.add_argument("--per-class", type=int, default=100, help="rows for the query attacks")
+    parser.add_argument("--seed", type=int, default=2, help="draws the rows; the attacks were tuned on seeds 0 and 1")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     print_machine()
@@ -41,6 +42,7 @@ def main():
         model = MODELS[name](n_estimators=100, random_state=0, n_jobs=1).fit(x[~tested], y[~tested])
         for units in args.units:
             options = {"eps": BUDGETS[units], "constraints": Constraints(units=units, bounds="data", reference=x)}
+            options["seed"] = args.seed
             call = model, x[tested], y[tested]
             exact, seconds = timed(*call, attacks="exact", n_samples=args.rows, **options)
             print(f"\n{name}, in {units}, eps", *(f"{eps:g}" for eps in exact.axes["eps"]))
@@ -54,7 +56,7 @@ def main():
                 rows = np.flatnonzero(tested & (y == label))
                 call = model, x.iloc[rows], y[rows]
                 truth = evaluate_evasion(*call, attacks="exact", n_samples=args.per_class, **options).curve()
-                print(f"  {kind + ', exact':18}", curve(truth.values()))
+                print(f"  {kind + ', exact':18}", curve(truth.values()), f" of {min(len(rows), args.per_class)} rows")
                 for access in args.access:
                     rates = evaluate_evasion(*call, access=access, n_samples=args.per_class, **options).rows()
                     found = [row["robust_or_undecided"] for row in rates]

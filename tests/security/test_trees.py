@@ -11,7 +11,7 @@ import torchstress as ts
 from tests.support.tables import linear_task
 from torchstress.attacks.exact import shortcuts
 from torchstress.cli import main
-from torchstress.security import evaluate_evasion, evasion, read_table
+from torchstress.security import Constraints, evaluate_evasion, evasion, read_table
 
 X, Y = make_classification(330, 20, n_informative=12, random_state=0)
 FOREST = RandomForestClassifier(15, max_depth=5, random_state=0).fit(X[:300], Y[:300])
@@ -128,3 +128,24 @@ def test_corners_finds_narrow_windows_that_only_count_together():
 
     out = ts.attacks.build("corners", 1.0, bounds=None)(model, np.eye(6) / 1000, np.zeros(6, int))
     assert out.success.all()
+
+
+@pytest.mark.parametrize(("access", "most"), [("scores", 1.04), ("labels", 1.06)])
+def test_corners_comes_close_to_the_true_distance_at_any_point_of_the_curve(access, most):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(8, 60)), rng.normal(size=60)
+    truth = abs(x @ weights) / abs(weights).sum()
+    options = {"bounds": None, "access": access, "attacks": "corners"}
+    result = evaluate_evasion(lambda rows: rows @ weights, x, x @ weights > 0, truth.max() / 7, **options)
+    ratios = result.arrays["distance"][:, 0].numpy() / truth
+    assert ratios.min() >= 1 - 1e-6
+    assert np.median(ratios) < most
+
+
+def test_corners_finds_a_few_small_values_within_a_wide_reach():
+    def model(rows):  # as a forest on skewed counts does
+        share = (1 + (rows > 0).sum(1) + ((rows > 0) & (rows < 4)).sum(1)) / 33
+        return np.stack([1 - share, share], 1)
+
+    attack = ts.attacks.build("corners", 5000, constraints=Constraints(bounds=(0, 10**6)))
+    assert attack(model, np.tile(np.arange(0, 80, 10)[:, None], 8), np.zeros(8, int)).success.all()

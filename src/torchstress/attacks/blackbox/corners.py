@@ -25,8 +25,12 @@ _SHARED_AMONG, _SPEND = (1, 3, 10, 40), 2.0
 _LINE = (0.5, 0.8, 1.0, 1.15)
 _SHRINK, _LOCAL_SHRINK = 0.85, 0.94
 _FIRST_AT_EPS = 0.15
-# The local search takes over after this share of the queries, where the rest are enough for each feature.
-_LOCAL_FROM, _QUERIES_PER_FEATURE = 0.35, 10
+# The local search runs from the start where the queries per feature are ample, and else after this share if enough.
+_AMPLE_QUERIES, _LOCAL_FROM, _ENOUGH_QUERIES = 40, 0.25, 10
+# With labels alone, it never runs before this share.
+_TIGHTEN_FROM = 0.5
+# After this share, the queries go to a smaller distance between two points of the curve.
+_REFINE_FROM, _STRETCH = 0.92, 3.0
 
 
 class Corners(QueryAttack):
@@ -34,13 +38,14 @@ class Corners(QueryAttack):
 
     Small probes see nothing on a piecewise-constant model, so every query takes random large steps, up to the ball's
     corners. The choices that do well are drawn ever more often: an estimation-of-distribution search (Baluja, 1994).
-    With scores in Linf, a local search then collects the gains that are too small to show among the draws.
+    In Linf, a local search then collects the gains that are too small to show among the draws. With scores and few
+    features, it takes their place.
 
     Args:
         eps: The budget: a number, or one per row `[N]`.
         scores: Whether the attacker sees the model's scores, and not only its label.
-        levels: The points of a curve. With `minimize`, the local search aims at one that lies just inside its nearest
-            success, and never beyond the last.
+        levels: The points of a curve. With `minimize` and scores in Linf, the search starts at the largest, and
+            goes down to the next after each success.
         **options: `max_queries`, `minimize`, `norm`, `constraints`, `bounds`, `classes`, `batch_size` and `seed`, as
             for `HopSkipJump`. The norm may also be "L1" or "L0".
     """
@@ -162,33 +167,47 @@ def _radius(oracle: Oracle, wish: Tensor) -> Tensor:
 
 
 def _climb(oracle: Oracle, count: int, levels: Sequence[float]) -> None:
-    """With scores: first the draws, then the local search from the best of them."""
+    """With scores: the draws, until a row can afford the local search from the best of them."""
     beliefs, eps, turn = _Beliefs(oracle), oracle.problem.eps, 0
     widening, is_local, best = torch.ones_like(eps), torch.zeros_like(oracle.solved), torch.zeros_like(oracle.low)
-    marks = eps.new_tensor([0.0, *levels])
+    marks = torch.cat([eps.new_tensor(levels).expand(len(eps), -1), eps[:, None]], 1)
+    follows_curve = oracle.minimize and oracle.norm.is_box and any(levels)
     while len(rows := oracle.active()):
         radius, spent, local = eps[rows], oracle.used[rows] / oracle.budget, is_local[rows]
-        if oracle.minimize:  # work just inside the nearest hit, but at eps wherever that is in sight
-            distance = oracle.distance[rows]
-            mark = (marks * (marks < (1 - 1e-6) * distance[:, None])).amax(1)
+        distance = oracle.distance[rows]
+        inside = distance * torch.where(local, _LOCAL_SHRINK, _SHRINK)
+        if follows_curve:
+            # From the top down: the points that a row falls at easily cost little, so the deciding one gets the rest.
+            mark = (marks[rows] * (marks[rows] < (1 - 1e-6) * distance[:, None])).amax(1)
             # Beyond the curve's last point, a nearer hit would change no figure.
-            is_aim = (mark >= _SHRINK * distance) | ((mark == marks.max()) & (mark > 0))
-            inside = mark.where(is_aim, _LOCAL_SHRINK * distance).where(local, _SHRINK * distance)
+            is_aim = (spent < _REFINE_FROM) | (mark >= _SHRINK * distance) | (mark == marks[rows].amax(1))
+            radius = mark.where(is_aim & (mark > 0), inside)
+        elif oracle.minimize:  # work just inside the nearest hit, but at eps wherever that is in sight
             far = (spent >= _FIRST_AT_EPS) & (distance > 1.6 * radius)
             widening[rows] = (widening[rows] * torch.where(far, 1.15, 1.0)).clamp_max(2**10)
             outer = inside.minimum(1.5 * radius * widening[rows])
             radius = _radius(oracle, inside.where(oracle.solved[rows], outer.where(far, radius)))
+        if oracle.norm.is_box:
+            each = local_search.queries_per_feature(oracle, rows, radius)
+            is_due = (each >= _AMPLE_QUERIES) | ((spent >= _LOCAL_FROM) & (each >= _ENOUGH_QUERIES))
+            # A row with no hit at any distance needs the draws' large steps.
+            has_start = distance.isfinite() | (follows_curve or not oracle.minimize)
+            is_local[rows] = local = local | (is_due & has_start)
         if len(some := rows[local]):
             best[some] = local_search.improve(oracle, some, best[some], radius[local], count, turn)
         if len(some := rows[~local]):
             best[some] = _rank_draws(beliefs, some, radius[~local], count, turn)
-        if oracle.norm.is_box:
-            movable = (torch.add(*local_search.reach(oracle, rows, radius)) > 0).sum((1, 2))
-            is_affordable = _QUERIES_PER_FEATURE * movable <= oracle.budget - oracle.used[rows]
-            # A row with no hit at any distance needs the draws' large steps.
-            has_start = oracle.distance[rows].isfinite() | (not oracle.minimize)
-            is_local[rows] |= (spent >= _LOCAL_FROM) & is_affordable & has_start
+        is_turning = (spent < _REFINE_FROM) & (oracle.used[rows] / oracle.budget >= _REFINE_FROM)
+        if follows_curve and len(some := rows[is_turning]):
+            _stretch(oracle, some, best[some], count)
         turn += 1
+
+
+def _stretch(oracle: Oracle, rows: Tensor, moves: Tensor, count: int) -> None:
+    """A move that fell short at one point of the curve often succeeds a little further out."""
+    size = oracle.size(moves).clamp_min(TINY)
+    most = (oracle.distance[rows] / size).clamp_max(_STRETCH)[:, None]
+    oracle.ask(rows, moves[:, None] * (most ** (torch.arange(1, count + 1).to(most) / (count + 1)))[..., None])
 
 
 def _rank_draws(beliefs: _Beliefs, rows: Tensor, radius: Tensor, count: int, turn: int) -> Tensor:
@@ -209,32 +228,44 @@ def _rank_draws(beliefs: _Beliefs, rows: Tensor, radius: Tensor, count: int, tur
 
 
 def _walk(oracle: Oracle, count: int, examples: tuple[Tensor, Tensor]) -> None:
-    """With labels: the draws are mixed into the nearest known hit, in the share that leaves about half of them hits."""
-    beliefs, eps, turn = _Beliefs(oracle), oracle.problem.eps, 0
-    boldness = torch.full_like(eps, -2.0)
-    marks = eps.new_tensor([0.3, 0.6, 0.8, 0.93])
+    """With labels: the draws, until a row can afford the local search from its nearest hit."""
+    beliefs, turn = _Beliefs(oracle), 0
+    boldness, is_local = torch.full_like(oracle.distance, -2.0), torch.zeros_like(oracle.solved)
     while len(rows := oracle.active()):
         if turn == 4:
             try_examples(oracle, rows, count, *examples)
-        distance, best = oracle.distance[rows], oracle.best_move[rows, None]
-        found = distance.isfinite()
-        # Up to 0, boldness is the log of the share of features drawn anew; past it, the radius shrinks.
-        share = torch.where(found, boldness[rows].clamp_max(0).exp(), 1.0)
-        wish = distance * 1.15 * (-boldness[rows].clamp_min(0) / 2).exp()
-        radius = _radius(oracle, wish.where(found, eps[rows] * 3 ** (turn % 12)))
-        choices, moves = beliefs.draw(rows, radius, count, turn)
-        drawn = oracle.draw(rows, (count, oracle.width), "mix", turn) < share[:, None, None]
-        answers = _ask(beliefs, rows, moves.where(drawn, oracle.retract(best, radius[:, None])), radius)
-        hits = answers.hit[:, :count].to(eps.dtype)
-        beliefs.learn(rows, choices, hits, drawn)
-        boldness[rows] = (boldness[rows] + found * (hits.mean(1) - _HIT_RATE)).clamp(-4, 1)
-        # What the hits have in common lies deeper in the other class than any of them, and so can come nearer.
-        guess = beliefs.likeliest(rows, radius)
-        weights = (hits - hits.mean(1, keepdim=True)) / hits.sum(1, keepdim=True).clamp_min(1)
-        drift = torch.bmm(weights[:, None], answers.moves[:, :count])
-        deep = torch.cat([best, best.lerp(guess, 0.5), best + 2 * drift / share[:, None, None]], 1).repeat_interleave(
-            len(marks), 1
-        )
-        near = _radius(oracle, distance.where(found, radius)[:, None] * marks.repeat(3))
-        oracle.ask(rows, oracle.retract(oracle.confine(rows, deep), near), counts=found * deep.shape[1])
+        if oracle.norm.is_box:
+            distance = oracle.distance[rows]
+            is_due = distance.isfinite() & (oracle.used[rows] >= _TIGHTEN_FROM * oracle.budget)
+            is_local[rows] |= is_due & (local_search.queries_per_feature(oracle, rows, distance) >= _ENOUGH_QUERIES)
+        if len(some := rows[is_local[rows]]):
+            local_search.tighten(oracle, some, max(4, count // 2), turn)
+        if len(some := rows[~is_local[rows]]):
+            boldness[some] = _mix_draws(beliefs, some, boldness[some], count, turn)
         turn += 1
+
+
+def _mix_draws(beliefs: _Beliefs, rows: Tensor, boldness: Tensor, count: int, turn: int) -> Tensor:
+    """One round of draws, mixed into the nearest hit. Gives the boldness that leaves about half of them hits."""
+    oracle = beliefs.oracle
+    distance, best = oracle.distance[rows], oracle.best_move[rows, None]
+    found, marks = distance.isfinite(), distance.new_tensor([0.3, 0.6, 0.8, 0.93])
+    # Up to 0, boldness is the log of the share of features drawn anew; past it, the radius shrinks.
+    share = torch.where(found, boldness.clamp_max(0).exp(), 1.0)
+    wish = distance * 1.15 * (-boldness.clamp_min(0) / 2).exp()
+    radius = _radius(oracle, wish.where(found, oracle.problem.eps[rows] * 3 ** (turn % 12)))
+    choices, moves = beliefs.draw(rows, radius, count, turn)
+    drawn = oracle.draw(rows, (count, oracle.width), "mix", turn) < share[:, None, None]
+    answers = _ask(beliefs, rows, moves.where(drawn, oracle.retract(best, radius[:, None])), radius)
+    hits = answers.hit[:, :count].to(distance.dtype)
+    beliefs.learn(rows, choices, hits, drawn)
+    # What the hits have in common lies deeper in the other class than any of them, and so can come nearer.
+    guess = beliefs.likeliest(rows, radius)
+    weights = (hits - hits.mean(1, keepdim=True)) / hits.sum(1, keepdim=True).clamp_min(1)
+    drift = torch.bmm(weights[:, None], answers.moves[:, :count])
+    deep = torch.cat([best, best.lerp(guess, 0.5), best + 2 * drift / share[:, None, None]], 1).repeat_interleave(
+        len(marks), 1
+    )
+    near = _radius(oracle, distance.where(found, radius)[:, None] * marks.repeat(3))
+    oracle.ask(rows, oracle.retract(oracle.confine(rows, deep), near), counts=found * deep.shape[1])
+    return (boldness + found * (hits.mean(1) - _HIT_RATE)).clamp(-4, 1)

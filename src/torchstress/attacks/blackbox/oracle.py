@@ -49,7 +49,9 @@ class Oracle:
         self.step = self._whole / self._unit
         """The smallest move in each feature."""
         self.low, self.high = (self._low - self._x) / self._unit, (self._high - self._x) / self._unit
-        self.magnitude = (self._x.abs() / self._unit).where(self._low < self._high, 0.0)
+        self.values = (self._x / self._unit).where(self._low < self._high, 0.0)
+        """The clean rows in the units of eps, and 0 where they cannot move."""
+        self.magnitude = self.values.abs()
         self.largest_size = problem.eps * (1 + 1e-6)
         """Of a move that counts as within eps, which leaves room for rounding."""
         self.used, self.sent = torch.zeros_like(problem.key), torch.zeros_like(problem.key)
