@@ -185,3 +185,11 @@ def test_a_model_that_defeats_the_attack_is_doubted_first():
     new.findings = (ts.Finding("zero-gradients", "It rounds.", "Use BPDA."),)
     assert "may overstate robustness" in ts.compare(old, new).verdict()[0]
     assert len(ts.compare(*old_and_new()).verdict()) == 1
+
+
+def test_a_mean_that_differs_is_named_though_no_condition_does():
+    old = made(verdicts(*[range(0)] * 4), "old")
+    result = ts.compare(old, made(verdicts(*(range(start, start + 5) for start in (0, 5, 10, 15))), "new"))
+    assert {change.outcome for change in result.changes} == {"unclear"}
+    # 20 of 100 samples lose a quarter: Student's interval is 5 +- 1.984 * 10.05 / 10 points.
+    assert "under any one condition, but its mean accuracy differs by -5.0 (-7.0 to -3.0) points" in result.verdict()[0]

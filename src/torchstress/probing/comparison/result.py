@@ -238,6 +238,13 @@ class ComparisonResult(Result):
             return f"{model} is {', and '.join(claims)}."
         if model in inaccurate or self.baseline in inaccurate:
             return f"{model} cannot be ranked against {self.baseline}."
+        gain, low, high = (float(part[self.models.index(model)]) for part in self._means(less_baseline=True))
+        if low > 0 or high < 0:
+            return (
+                f"{model} is not clearly worse or better than {self.baseline} under any one condition, but its mean "
+                f"{self._label} differs by {_points(gain, low, high, is_fraction=self._is_fraction)}"
+                f"{' points' if self._is_fraction else ''}; that 95% interval is not adjusted for the other tests."
+            )
         reach = max(abs(bound) for change in changes for bound in change.interval)
         room = f"{100 * reach:.1f} points" if self._is_fraction else f"{reach:.3g}"
         return (
@@ -295,7 +302,10 @@ class ComparisonResult(Result):
             change = _points(*(float(gain[m]) for gain in gains), is_fraction=is_fraction) if outcomes else "baseline"
             counts = [str(outcomes.count(outcome)) for outcome in ("worse", "better")]
             rows.append([str(m + 1), model, metric_text(float(means[m]), is_fraction=is_fraction), change, *counts])
-        caption = f"Means over {len(self.conditions)} conditions, and under how many a model is worse or better."
+        caption = (
+            f"In the order given: means over {len(self.conditions)} conditions, and under how many a model is worse "
+            "or better."
+        )
         columns = ["#", "model", f"mean {self._label}", self._change_heading, "worse", "better"]
         x = list(range(1, len(self.models) + 1))
         lower, upper = ((end.clamp(0, 1) if is_fraction else end).tolist() for end in ends)
