@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import torchstress as ts
 from tests.support.models import classified
 from tests.support.pages import showcase
 from torchstress.report import Curve, Curves, HeatMap, figures, plot_bars, plot_curves, plot_gallery, plot_heat_map
+from torchstress.report.drawing import panel_svg
 from torchstress.report.palette import Scale, looks
 
 
@@ -104,3 +106,12 @@ assert "matplotlib.pyplot" not in sys.modules and dict(dict.items(matplotlib.rcP
 """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True, cwd=Path(__file__).parents[2])
     assert (tmp_path / "bars.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_panel_without_a_second_axis_lines_up_with_the_others():
+    curves = [Curve("net", [0, 1], [1, 0])]
+    block = Curves({"none": curves, "blur": curves}, "intensity", "y", top_axes={"blur": ("sigma", {0: "0", 1: "3"})})
+    plain, with_axis = (panel_svg(block, panel, looks(block), (4, 3)).decode() for panel in block.panels)
+    tops = [float(re.search(r'<rect x="[^"]*" y="([^"]*)"', svg)[1]) for svg in (plain, with_axis)]
+    assert tops[0] == pytest.approx(tops[1], abs=1)
+    assert ">x<" not in plain

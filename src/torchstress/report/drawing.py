@@ -110,7 +110,7 @@ def draw_panel(ax: Axes, block: Curves, panel: str, look_of: Looks) -> dict[str,
     return lines
 
 
-def _draw_top_axis(ax: Axes, label: str, ticks: Mapping[float, str]) -> None:
+def _draw_top_axis(ax: Axes, label: str, ticks: Mapping[float, str]) -> Any:
     low, high = ax.get_xlim()
     shown: list[float] = []
     for value in sorted(ticks):
@@ -121,6 +121,7 @@ def _draw_top_axis(ax: Axes, label: str, ticks: Mapping[float, str]) -> None:
     top.set_xlabel(_wrapped(label, 44), fontsize=9, color=MUTED, **_PLAIN)
     top.tick_params(length=0, pad=3, labelsize=8.5, labelcolor=MUTED)
     top.spines["top"].set_visible(False)
+    return top
 
 
 def panel_svg(block: Curves, panel: str, look_of: Looks, size: tuple[float, float]) -> bytes:
@@ -131,7 +132,12 @@ def panel_svg(block: Curves, panel: str, look_of: Looks, size: tuple[float, floa
     with mpl.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser sets the text, with its own fonts
         figure = new_figure(*size)
-        draw_panel(figure.add_subplot(), block, panel, look_of)
+        draw_panel(ax := figure.add_subplot(), block, panel, look_of)
+        if block.top_axes and panel not in block.top_axes:  # leave room for one, to line up with the other panels
+            top = _draw_top_axis(ax, "x", {sum(ax.get_xlim()) / 2: "0"})
+            figure.draw_without_rendering()
+            figure.set_layout_engine("none")
+            top.remove()
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return buffer.getvalue()
 
