@@ -139,3 +139,12 @@ def test_the_report_shows_the_command(sweep):
     shown = Path("a <b>.html").read_text().partition('<pre class="ts-command">')[2].partition("</pre>")[0]
     assert shown.startswith("torchstress sweep net.py:build --data data.npz")
     assert shown.endswith("--report &#39;a &lt;b&gt;.html&#39;")
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"), [("", "With --checkpoint-dir"), ("--checkpoint-dir kept", "finished shards in kept")]
+)
+def test_ctrl_c_says_how_to_resume(sweep, capsys, options, advice):
+    Path("stopped.py").write_text("def build():\n    raise KeyboardInterrupt\n")
+    assert sweep(options, "stopped.py:build") == 130
+    assert advice in capsys.readouterr().err

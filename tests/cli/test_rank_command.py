@@ -21,7 +21,9 @@ def data(tmp_path, monkeypatch):
 
 def test_rank_publish_and_verify(data, tmp_path, capsys):
     assert main(["rank", MODEL, "--data", "data.npz", "--bundle", "b.safetensors", "--submission", "s.json"]) == 0
-    assert f"Rank:            {ts.Leaderboard().position_of(0)} against" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert f"Rank:            {ts.Leaderboard().position_of(0)} against" in printed.out
+    assert "wrote b.safetensors" in printed.err
     assert json.loads((tmp_path / "s.json").read_text())["clean_acc"] == "87.50"
     assert main(["rank", "b.safetensors", "--name", "Mine", "--latex", "t.tex", "--markdown", "t.md"]) == 0
     assert r"\textbf{Mine}" in (tmp_path / "t.tex").read_text()

@@ -63,13 +63,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             outputs.say(f"error: {error}")
         except KeyboardInterrupt:
             status, refusal = _INTERRUPTED, "interrupted"
-            outputs.say("\ninterrupted")
+            outputs.say(f"\ninterrupted{_how_to_resume(args)}")
     try:
         outputs.show_json(args, status, refusal)
     except TorchstressError as error:
         outputs.say(f"error: {error}")
         return _REFUSED
     return status
+
+
+def _how_to_resume(args: argparse.Namespace) -> str:
+    if not hasattr(args, "checkpoint_dir"):
+        return ""
+    if args.checkpoint_dir is None:
+        return ". With --checkpoint-dir DIR, a run keeps its finished shards and can resume."
+    return f". The same command resumes from the finished shards in {args.checkpoint_dir}."
 
 
 def _parser(command: str) -> argparse.ArgumentParser:

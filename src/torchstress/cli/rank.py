@@ -72,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
     status = outputs.finish(result, args, result.accuracy, writers=writers)
     if args.bundle and (failure := result.provenance.get("bundle_error")):
         raise StoreError(failure)
+    if args.bundle and launched_rank() == 0:
+        outputs.say(f"wrote {args.bundle}")
     if not is_trial and launched_rank() == 0:
         rank_result(result, dataset, threat)
     return status

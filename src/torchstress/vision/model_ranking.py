@@ -47,7 +47,7 @@ class ModelRanking:
         if len(sweeps) < 2:
             raise InputError("A ranking needs at least two models. Give the experiment another.")
         if len({repr([s.transforms, s.intensities, s.metadata["eps"], s.metrics[0]]) for s in sweeps}) > 1:
-            raise InputError("The models were swept over different grids. Compare the shared cells with ts.compare.")
+            raise InputError("The models were swept over different grids. Compare what they share with ts.compare.")
         shared_conditions([ModelCells(sweep.model_name, models_in(sweep)[sweep.model_name]) for sweep in sweeps])
         self.sweeps, self.first = {sweep.model_name: sweep for sweep in sweeps}, sweeps[0]
         accurate = [sweep for sweep in sweeps if _is_accurate(sweep)]

@@ -290,7 +290,7 @@ class CompositionalResults(Result):
             if all(s._top_axes().get(name) == axis for s in sweeps)
         }
         if any("preprocessing" in sweep.provenance for sweep in sweeps):
-            caption += " Transforms apply after each model's resizing and cropping, so pixels are those of its input."
+            caption += " Transforms apply to the image that is passed to each model, so pixels are that image's."
         plot = Curves(panels, "intensity", first._label, first.is_fraction(first.metrics[0]), caption, top_axes=axes)
         return Section(f"{first.heading} {'under the transforms alone' if alone else 'by intensity'}", [plot])
 

@@ -89,7 +89,7 @@ def test_only_another_attack_shows_that_survivors_were_never_attacked(tmp_path):
     ts.robustbench_eval(model, data=(x, y), n_examples=8, bundle=tmp_path, verbose=False)
     forge(bundle := ts.load(tmp_path), torch.arange(1, 8))
     assert verify(bundle, model, (x, y)).passed
-    assert "5 of 5 fell, more than" in failures(model, x, y, bundle, reattack=5)
+    assert "5 of 5 fooled, more than" in failures(model, x, y, bundle, reattack=5)
 
 
 def test_what_is_no_bundle_is_refused(run):

@@ -50,7 +50,7 @@ class _Pooled:
         attack = ", without the attack" if self.alone else ", with the attack" if self.sweep._attacked else ""
         return (
             f'"Perturbed" is the mean over {conditions}{attack}. per_class(), per_group(), confusions() and '
-            "per_sample() give every cell."
+            "per_sample() give each condition."
         )
 
     def _by_group(self, heading: str, names: Sequence[str], index: Tensor, caption: str, folded: str = "") -> Table:

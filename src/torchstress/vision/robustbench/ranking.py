@@ -63,8 +63,8 @@ def refusal(protocol: Protocol, violations: list[str]) -> str:
     return (
         f"This result has no rank on RobustBench {protocol.board}:\n"
         + "".join(f"  - {violation}\n" for violation in violations)
-        + f"A rank needs robustbench_eval(model, {protocol.dataset!r}, {protocol.threat!r}) on all "
-        f"{protocol.n_samples:,} official images, with its result unedited."
+        + f"A rank needs the unedited result of `torchstress rank`, or of robustbench_eval(model, "
+        f"{protocol.dataset!r}, {protocol.threat!r}), on all {protocol.n_samples:,} official images."
     )
 
 

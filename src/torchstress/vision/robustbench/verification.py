@@ -71,7 +71,7 @@ def verify(
         same_weights = weights_hash(engine.model) == claim.provenance.get("weights_sha256")
         found = [
             Check.of("The totals follow from the per-sample verdicts", gate.inconsistencies(claim)),
-            Check.of("The model has the recorded weights", [] if same_weights else ["their hash is another"]),
+            Check.of("The model has the recorded weights", [] if same_weights else ["their hash differs"]),
         ]
         reasons = claim.violations
         with engine:
@@ -180,7 +180,7 @@ class _Replay:
         hashes = ("images", "labels", "corrupted")
         differing = [name for name in hashes if name in recorded and recorded[name] != self.data.record.get(name)]
         if differing and not problems:
-            problems.append(f"the recorded hash is another for: {', '.join(differing)}")
+            problems.append(f"the recorded hash differs for: {', '.join(differing)}")
         return Check.of("The data is the recorded data, in its order", problems, f"{len(self.data.labels):,} samples")
 
     def attack_checks(self) -> list[Check]:
@@ -254,6 +254,6 @@ class _Replay:
         seed = int(self.claim.provenance.get("seed", 0)) + 1 + self.engine.seed
         attack = AutoAttack(protocol.eps, norm=protocol.threat, seed=seed)
         fell = ~attack.run(self.engine, x, self.data.labels[chosen]).robust.cpu()
-        said = f"{int(fell.sum())} of {len(fell)} fell"
+        said = f"{int(fell.sum())} of {len(fell)} fooled"
         beyond_luck = int(fell.sum()) > 1 and float(stats.wilson_interval(fell, 0.99)[0]) > _LUCK
         return Check.of(title, [f"{said}, more than the attack's randomness explains"] if beyond_luck else [], said)
