@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from sklearn.tree import DecisionTreeClassifier
 
 import torchstress as ts
-from tests.support.tables import file_table, train_small_network
+from tests.support.tables import file_table, plain_clustering, train_small_network
 from torchstress.security import activation_clustering, evaluate_poisoning, spectral_signatures
 from torchstress.tabular import fitting
 
@@ -56,6 +56,18 @@ def test_the_detectors_on_a_planted_cluster():
     flagged = spectral_signatures(points, y, expected_rate=1 / 30)
     assert flagged[planted].all()
     assert flagged.sum() == 45
+
+
+def test_clustering_keeps_the_plain_split_beside_a_natural_one():
+    rng = np.random.default_rng(0)
+    points, y, planted = rng.normal(size=(600, 12)), np.arange(600) // 300, np.arange(600) < 30
+    points[y == 1, 0] += 4
+    points[planted, 1:6] += 8
+    points[y == 1, 1:6] *= 2  # so that whitening shrinks the trigger, and finds the natural group below
+    points[200:300, 0] -= 8
+    points[y == 1, 0] = 4 + points[y == 1, 0] / 100
+    assert plain_clustering(points, y)[y == 0].tolist() == planted[y == 0].tolist()
+    assert activation_clustering(points, y)[:300].tolist() == planted[:300].tolist()
 
 
 def test_a_detector_that_is_no_better_than_chance_is_pointed_out():

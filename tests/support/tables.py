@@ -72,3 +72,16 @@ def train_small_network(x, y, epochs=12):
             nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
             optimiser.step()
     return model
+
+
+def plain_clustering(points, y):
+    """Chen et al. (2018) in scikit-learn: the smaller side of 2-means on each class's ten principal axes."""
+    from sklearn.cluster import KMeans
+    from sklearn.decomposition import PCA
+
+    flagged = np.zeros(len(y), bool)
+    for label in np.unique(y):
+        axes = PCA(10, svd_solver="full").fit_transform(points[y == label])
+        cluster = KMeans(2, n_init=5, random_state=0).fit_predict(axes).astype(bool)
+        flagged[y == label] = cluster if cluster.mean() < 0.5 else ~cluster
+    return flagged

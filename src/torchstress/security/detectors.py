@@ -1,6 +1,7 @@
 """Finding poisoned training rows in a model's representation of them."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +21,17 @@ _SHRINKAGE = 0.01
 # A spread estimated from fewer rows than this is mostly noise, which whitening would magnify.
 _ROWS_PER_FEATURE = 10
 _CLEAR_GAP = 2.0
+# The share of a class that may be mere outliers.
+_WILD = 0.02
+_LEANS_AWAY = -0.25
 
 
 def activation_clustering(activations: Any, y: Any, *, min_silhouette: float = 0.3, seed: int = 0) -> Tensor:
     """Flag the smaller cluster of each class that falls into two (Chen et al., 2018, arXiv:1811.03728).
 
-    A class is clustered on its ten principal axes, as in the paper, and on those after whitening. A split counts
-    where it is clear, or where its smaller side lies nearer to another class than to its own.
+    A class is clustered on its ten principal axes, as in the paper. A split counts where it is clear, or where its
+    smaller side lies nearer to another class than to its own. A second split may add to the paper's: one after
+    whitening or, where the paper's finds no more than a few wild rows, one without the wildest values.
 
     Args:
         activations: A representation `[N, ...]` of the training rows.
@@ -37,26 +42,38 @@ def activation_clustering(activations: Any, y: Any, *, min_silhouette: float = 0
     Returns:
         A mask `[N]` of the suspect rows.
     """
+    suspect, points = torch.zeros(len(y), dtype=torch.bool), _points(activations)
+    for group in _classes(points, y, 0.005):
+        own = points[group.rows]
+        split = partial(_smaller_cluster, towards=group.towards_others, seed=seed)
+        plain = split(_on_principal_axes(own - own.mean(0)), min_silhouette)
+        further = [] if group.whitened is None else [split(group.whitened, min_silhouette)]
+        if plain.sum() < _WILD * len(own):  # skewed features nearly always split, so this needs more proof
+            further.append(split(_on_principal_axes(group.centred), 2 * min_silhouette))
+        # Poison comes from another class, so a cluster that leans away from all of them is the class's own variety.
+        further = [rows for rows in further if rows.any() and group.towards_others[rows].mean(0).max() > _LEANS_AWAY]
+        suspect[group.rows[plain | further[0] if further else plain]] = True
+    return suspect
+
+
+def _smaller_cluster(axes: Tensor, min_silhouette: float, *, towards: Tensor, seed: int) -> Tensor:
+    """A mask of the smaller side of 2-means, which is empty unless the split counts."""
     from sklearn.cluster import KMeans
     from sklearn.metrics import silhouette_score
 
-    suspect = torch.zeros(len(y), dtype=torch.bool)
-    for group in _classes(_points(activations), y, 0.005):
-        for axes in (group.whitened, _on_principal_axes(group.centred)):
-            if axes is None or len(axes) < _FEWEST_ROWS or not np.ptp(points := axes.numpy()):
-                continue
-            cluster = KMeans(2, n_init=5, random_state=seed).fit_predict(points).astype(bool)
-            smaller = cluster if cluster.mean() < 0.5 else ~cluster
-            if not smaller.any():
-                continue
-            # Every k-th row of each cluster, so that a small one is never missed.
-            stride = math.ceil(len(points) / _SILHOUETTE_ROWS)
-            kept = np.concatenate([smaller.nonzero()[0][::stride], (~smaller).nonzero()[0][::stride]])
-            is_foreign = group.towards_others[smaller].mean(0).max() > 0.5
-            if is_foreign or silhouette_score(points[kept], smaller[kept]) >= min_silhouette:
-                suspect[group.rows[smaller]] = True
-                break
-    return suspect
+    nothing = torch.zeros(len(axes), dtype=torch.bool)
+    if len(axes) < _FEWEST_ROWS or not np.ptp(points := axes.numpy()):
+        return nothing
+    cluster = KMeans(2, n_init=5, random_state=seed).fit_predict(points).astype(bool)
+    smaller = cluster if cluster.mean() < 0.5 else ~cluster
+    if not smaller.any():
+        return nothing
+    # Every k-th row of each cluster, so that a small one is never missed.
+    stride = math.ceil(len(points) / _SILHOUETTE_ROWS)
+    kept = np.concatenate([smaller.nonzero()[0][::stride], (~smaller).nonzero()[0][::stride]])
+    is_foreign = towards[smaller].mean(0).max() > 0.5
+    counts = is_foreign or silhouette_score(points[kept], smaller[kept]) >= min_silhouette
+    return torch.from_numpy(smaller) if counts else nothing
 
 
 def spectral_signatures(activations: Any, y: Any, *, expected_rate: float) -> Tensor:
