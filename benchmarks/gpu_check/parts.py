@@ -10,12 +10,14 @@ import torch
 import torchstress as ts
 from benchmarks.bench_sweep import COLUMNS, bare_passes, best
 from benchmarks.gpu_check import networks
-from benchmarks.gpu_check.run import FAILED, MISSED, OK, ROOT
+from benchmarks.gpu_check.run import FAILED, MISSED, NOT_RUN, OK, ROOT
+from benchmarks.gpu_check.studies import STUDIES
 from benchmarks.harness import DEVICE, race
 from tests.support import shared
 from tests.support.models import images
 from torchstress import cli
 from torchstress.attacks import Fast
+from torchstress.core.errors import MissingExtraError
 from torchstress.runtime.cost import seconds_of
 from torchstress.runtime.engine import Engine
 from torchstress.transforms import Corruption
@@ -43,6 +45,25 @@ def _cuda_tests(tiny):
     status = pytest.main([*options, *["--assert=plain", "-rfE"] * tiny, *files], plugins=[Tally()])
     measured = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
     return measured, OK if status == 0 and outcomes["skipped" if tiny else "passed"] else FAILED
+
+
+def studies(tiny):
+    torch.backends.cudnn.allow_tf32 = False  # on so few samples its rounding would show
+    for name, study in STUDIES.items():
+        yield name, partial(agreement, study, DEVICE)
+
+
+def agreement(study, device):
+    """Whether `study` gives the CPU's figures on `device`, to a tenth of the largest: a sample or so may tip."""
+    try:
+        expected = study(torch.device("cpu"))
+    except MissingExtraError as error:
+        return str(error).partition(", which")[0], NOT_RUN
+    found, tolerance = expected if device.type == "cpu" else study(device).cpu(), 0.1 * expected.max()
+    # Figures that are all alike would agree even if nothing had been perturbed.
+    agrees = (found - expected).abs().max() <= tolerance < expected.max() - expected.min()
+    shown = [", ".join(f"{value:.3g}" for value in figures.tolist()) for figures in (found, expected)]
+    return "; on the CPU ".join(shown), OK if agrees else FAILED
 
 
 def job(tiny):

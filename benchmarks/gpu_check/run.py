@@ -16,9 +16,9 @@ from pathlib import Path
 from benchmarks.gpu_check import packing
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS = {"tests": 390, "job": 150, "sweeps": 180, "attacks": 390, "corruptions": 60}
+SECONDS = {"tests": 360, "studies": 90, "job": 150, "sweeps": 150, "attacks": 390, "corruptions": 55}
 """When each part is stopped. Together that is under 20 minutes."""
-OK, MISSED, FAILED = "ok", "target missed", "FAILED"
+OK, MISSED, NOT_RUN, FAILED = "ok", "target missed", "not run", "FAILED"
 
 
 def main(argv=None):

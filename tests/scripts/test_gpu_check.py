@@ -6,8 +6,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.gpu_check import packing, run
+from torchstress.core.errors import require
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks its parts")
 
@@ -21,6 +23,7 @@ def test_the_whole_script_runs_from_a_packed_folder(shared_data, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout == (tmp_path / "table.md").read_text()
     assert {line.split()[1] for line in done.stdout.splitlines()[4:]} == set(run.SECONDS)
+    assert run.NOT_RUN not in done.stdout
     assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < packing.LIMIT == 40e6
 
 
@@ -47,6 +50,28 @@ def test_a_check_that_fails_crashes_or_hangs_hides_no_other(monkeypatch, capsys)
     ]
     assert [row[0] for row in rows if row[-1] == run.OK] == ["job", "job", "sweeps", "corruptions", "corruptions"]
     assert run.main(["--rehearse", "corruptions"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("cpu", "card", "verdict"),
+    [
+        ([1, 0.25], [1, 0.3], run.OK),
+        ([1, 0.25], [1, 0.5], run.FAILED),
+        ([1, 0.25], [1, torch.nan], run.FAILED),
+        ([1.0, 1.0], [1.0, 1.0], run.FAILED),
+    ],
+)
+def test_a_study_must_give_the_figures_of_the_cpu(cpu, card, verdict):
+    from benchmarks.gpu_check.parts import agreement
+
+    def study(device):
+        return torch.tensor(cpu if device.type == "cpu" else card)
+
+    assert agreement(study, torch.device("cuda"))[1] == verdict
+    assert agreement(lambda _: require("absent", "detection"), torch.device("cuda")) == (
+        "This needs absent",
+        run.NOT_RUN,
+    )
 
 
 def test_the_parts_fit_a_short_loan_of_a_card():

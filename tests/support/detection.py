@@ -23,12 +23,12 @@ class Rectangles(nn.Module):
         mask = torch.sigmoid(self.sharpness * (image - image.mean(0) - 0.2))
         sides = []
         for weights in (mask.sum(1), mask.sum(2)):
-            weights, places = weights / weights.sum(1, keepdim=True), torch.arange(weights.shape[1]) + 0.5
+            weights, places = weights / weights.sum(1, keepdim=True), torch.arange(weights.shape[1]).to(image) + 0.5
             centre = weights @ places
             sides.append((centre, (3 * (weights * (places - centre[:, None]) ** 2).sum(1)).sqrt()))
         boxes = torch.stack([centre + sign * half for sign in (-1, 1) for centre, half in sides], 1)
         scores = 1 - torch.exp(-mask.sum((1, 2)) / 40)
-        return {"boxes": boxes, "labels": torch.arange(3) + self.first_class, "scores": scores}
+        return {"boxes": boxes, "labels": torch.arange(3, device=image.device) + self.first_class, "scores": scores}
 
 
 def scenes(count=10):
