@@ -95,7 +95,7 @@ class SweepResult(SweepVerdict):
 
     def _table(self, *, alone: bool = False) -> Table:
         """The leading metric; with `alone`, without the attack."""
-        values, caption = self._leading()[1 if alone else 0], self._caption(alone=alone)
+        values, caption = self._leading()[:2][alone], self._caption(alone=alone)
         area, is_fraction = stats.area_under_curve(self.intensities, values), self.is_fraction(self.metrics[0])
         rows = [
             [transform, *(metric_text(v, is_fraction=is_fraction) for v in [*values[row].tolist(), float(area[row])])]
@@ -129,7 +129,7 @@ class SweepResult(SweepVerdict):
         """The heat map and the tables."""
         alone, levels = self._leads_without_attack, [f"{level:g}" for level in self.intensities]
         label = f"{self._label} under attack" if self._attacked and not alone else self._label
-        values, is_fraction = self._leading()[1 if alone else 0].tolist(), self.is_fraction(self.metrics[0])
+        values, is_fraction = self._leading()[:2][alone].tolist(), self.is_fraction(self.metrics[0])
         blocks: list[Block] = [
             *(block for summary in self._corruption_summaries() for block in summary.blocks()),
             HeatMap(values, self.transforms, levels, "intensity", label, is_fraction, self._caption(alone=alone)),
