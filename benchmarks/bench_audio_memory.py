@@ -1,18 +1,11 @@
 """Peak memory of a DRI over all nine transforms, for one clip of up to ten minutes at 48 kHz."""
 
-import resource
-import sys
-
 import torch
 
-from benchmarks.harness import print_machine
+from benchmarks.harness import peak_megabytes, print_machine
 from torchstress.audio import DecoderRobustnessIndex
 
 SR = 48000
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(seconds):

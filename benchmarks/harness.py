@@ -1,5 +1,8 @@
 """Side-by-side timing. Contenders take turns, so that a busy machine slows all of them alike."""
 
+import resource
+import sys
+
 import torch
 
 from torchstress.core.provenance import device_name
@@ -11,6 +14,10 @@ DEVICE = choose_device()
 
 def print_machine():
     print(f"{device_name(DEVICE)}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def take_turns(contenders, rounds, alternate=False):
