@@ -8,7 +8,7 @@ from eris_ketos import make_acoustic_transform_suite as peer_suite
 from eris_ketos.acoustic_transforms import TransformChain as PeerChain
 from torch import nn
 
-from benchmarks.harness import DEVICE, print_machine, print_ratio, race
+from benchmarks.harness import DEVICE, print_machine, print_ratio, race_on_one_core
 from torchstress import StructureProbe, TransformChain
 from torchstress.audio import CodaSemanticDistance, DecoderRobustnessIndex, make_acoustic_transform_suite
 
@@ -62,7 +62,7 @@ def main():
         "peer": lambda: peer(clips),
         "floor": lambda: [model(half) for _ in range(CONDITIONS) for half in x.split(CLIPS // 2)],
     }
-    best = race(contenders, args.rounds, warm_up=False)
+    best = race_on_one_core(contenders, args.rounds, warm_up=False)
     for name, label in (("same chains", "on the peer's 50 chains"), ("ours", "each on its own 50 chains")):
         detail = f"{best['peer']:.1f} s against {best[name]:.1f} s"
         print_ratio(f"eris-ketos over torchstress, {label}", best["peer"] / best[name], at_least=4, detail=detail)

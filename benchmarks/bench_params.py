@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import structural_fuzzing
 
-from benchmarks.harness import print_machine, print_ratio, race
+from benchmarks.harness import print_machine, print_ratio, race_on_one_core
 from tests.support.objectives import Defects, Mixing
 from tests.support.shared import DATA
 from torchstress.params import compute_mri, run_campaign
@@ -56,7 +56,7 @@ def compare(label, objective):
     print(*(f"  {sentence}" for sentence in report.verdict()), sep="\n")
     agrees = agreement(objective, report, theirs())
     vectors = np.array_split(np.ones((report.provenance["evaluations"], 5)), report.provenance["evaluations"] // 500)
-    times = race(
+    times = race_on_one_core(
         {
             "theirs": theirs,
             "batched": batched,

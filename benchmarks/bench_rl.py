@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from benchmarks.harness import DEVICE, print_machine, print_ratio, race
+from benchmarks.harness import DEVICE, print_machine, print_ratio, race_on_one_core
 from tests.support.rl import HopperPolicy, mlp
 from torchstress.rl import ShiftSpec, evaluate, make_robust
 
@@ -40,7 +40,7 @@ def speed():
         "vector": stepping(attack, actor, ENVS, STEPS),
         "unshifted": stepping([], actor, ENVS, STEPS),
     }
-    seconds = race(contenders, rounds=5)
+    seconds = race_on_one_core(contenders, rounds=5)
     rate = {name: ENVS * STEPS / (4 if name == "single" else 1) / time for name, time in seconds.items()}
     detail = f"{rate['vector']:,.0f} against {rate['single']:,.0f} steps/s"
     label = f"{ENVS} attacked environments, against one at a time"

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 
 import torch
 
@@ -35,6 +36,22 @@ def race(contenders, rounds=3, warm_up=True):
         for work in contenders.values():
             work()
     return {name: min(times) for name, times in take_turns(contenders, rounds).items()}
+
+
+def race_on_one_core(contenders, rounds=3, warm_up=True):
+    """As `race`, but on a CPU with one thread and in CPU time, for contenders of which only some can use more."""
+    if DEVICE.type != "cpu":
+        return race(contenders, rounds, warm_up)
+    times = {name: [] for name in contenders}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for _ in range(rounds + warm_up):
+        for name, work in contenders.items():
+            start = time.process_time()
+            work()
+            times[name].append(time.process_time() - start)
+    torch.set_num_threads(threads)
+    return {name: min(seconds[warm_up:]) for name, seconds in times.items()}
 
 
 def print_ratio(label, ratio, *, at_most=None, at_least=None, detail=""):
