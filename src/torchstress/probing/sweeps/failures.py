@@ -80,7 +80,8 @@ class _Pooled:
             name, clean = sweep.axes["class_figure"][0], sweep.arrays["clean_per_class"][0]
             mean = sweep.arrays[self.prefix + "per_class"][0][self.cells].nanmean(0)
             present = (~clean.isnan() & ~mean.isnan()).nonzero()[:, 0]
-            worst = present[mean[present].argsort(stable=True)][:_ROWS].tolist()
+            # Many classes end at 0; those that fell furthest say most.
+            worst = sorted(present.tolist(), key=lambda c: (float(mean[c]), -float(clean[c])))[:_ROWS]
             rows = [[sweep._class_name(c), percent(float(clean[c])), percent(float(mean[c]))] for c in worst]
             caption = f"{metric_label(name, opens_sentence=True)} by class: the lowest {len(rows)} of {len(present):,}."
             yield Table(["class", "clean", "perturbed"], rows, caption)
