@@ -54,12 +54,29 @@ def test_each_image_gives_what_it_gives_alone_in_any_container(setup):
     assert len({result.provenance["data_fingerprint"] for result in results}) == 1
 
 
-def test_the_gallery_shows_the_samples_that_it_names(setup):
+@pytest.mark.parametrize("shard_size", [None, 1])
+def test_the_gallery_shows_the_samples_that_it_names(setup, shard_size):
     model, images, y = setup
-    result = swept(model, images, y, attack="pgd", eps=0.5)
-    assert result.metadata["examples"]
-    for (*_, sample), pair in zip(result.metadata["examples"], result.arrays["example_images"], strict=True):
+    result = swept(model, images, y, attack="pgd", eps=0.5, shard_size=shard_size)
+    pairs = zip(result.metadata["examples"], result.arrays["example_images"], strict=True)
+    usual = [(sample, pair) for (*_, sample), pair in pairs if SIZES[sample] == (10, 10)]
+    assert usual
+    for sample, pair in usual:
         assert torch.equal(pair[0], (images[sample] * 255).round().byte())
+
+
+@pytest.mark.parametrize(("size", "inside"), [((4, 6), (4, 6)), ((20, 40), (5, 10))])
+def test_the_gallery_frames_a_failure_of_a_rare_size(size, inside):
+    def model(x):  # wrong once an image's mean is below 0.5
+        return torch.stack([x.mean((1, 2, 3)), torch.full((len(x),), 0.5)], 1)
+
+    images = [torch.zeros(3, 10, 10), torch.full((3, *size), 0.6), torch.zeros(3, 10, 10)]
+    result = ts.sweep(model, images, [1, 0, 1], ["lowlight"], [0, 1], verbose=False)
+    (example,) = result.examples()
+    assert (example.source, example.clean.shape) == ("sample 1", (3, 10, 10))
+    rows, columns = (example.clean[0] == 153).nonzero().T
+    assert (len(rows.unique()), len(columns.unique())) == inside
+    assert example.clean.unique().tolist() == [153, 255]
 
 
 def test_the_curve_the_worst_case_the_monitor_and_resuming(setup, tmp_path):

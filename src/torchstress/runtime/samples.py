@@ -78,6 +78,8 @@ class Samples:
         self._labels = None if y is None else task.targets(y, self._length)
         self.places: Sequence[int] = range(self._length)
         """For each sample as it is read, its place among those given."""
+        self.usual_shape: tuple[int, ...] | None = None
+        """The commonest shape of a sample, where they differ."""
         self._groups = [(self._length, 1)]  # of each shape: the samples, and the values in one
         if labelled and y is None and self._tensor is not None:
             raise InputError("Labels are missing. Pass them after the inputs, one per sample.")
@@ -104,6 +106,7 @@ class Samples:
         groups = by_shape(shapes)
         if len(groups) > 1:
             self.places = [place for group in groups for place in group]
+            self.usual_shape = shapes[groups[0][0]]
             self._groups = [(len(group), math.prod(shapes[group[0]])) for group in groups]
             self._labels = None if self._labels is None else self._labels[list(self.places)]
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -26,7 +27,7 @@ from torchstress.transforms.base import Identity, Transform
 
 UNATTACKED = "unattacked_"
 """Before a statistic's name: its value under the transform alone."""
-_GALLERY_POOL, _CANDIDATES, _DRAWN_CANDIDATES = 64, 6, 2
+_GALLERY_POOL, _FEWEST_SEEN, _CANDIDATES, _DRAWN_CANDIDATES = 64, 16, 6, 2
 _EXAMINED_ROWS = 64
 
 
@@ -190,20 +191,37 @@ def _build(engine: Engine, grid: Grid, first: int, count: int) -> Tensor:
     )
 
 
-def shard_record(shard: Shard, task: Task, columns: Sequence[Column], scores: Scores) -> Record:
-    """The scores with the sample axis first, and for the first shard some of its failures as images."""
+def feeds_gallery(shard: Shard, usual_shape: Sequence[int] | None) -> bool:
+    """The first shard does. So do the next where sizes differ, since a shard then may hold a single image."""
+    return shard.span.start < (_FEWEST_SEEN if usual_shape else 1) and shard.x.ndim == 4 and shard.x.shape[1] in (1, 3)
+
+
+def shard_record(
+    shard: Shard, task: Task, columns: Sequence[Column], scores: Scores, usual_shape: Sequence[int] | None = None
+) -> Record:
+    """The scores with the sample axis first, and for the first samples some of their failures as images."""
     assert shard.y is not None
     arrays = {name: values.transpose(0, 1).cpu() for name, values in scores.arrays.items()}
-    shows = shard.span.start == 0 and shard.x.ndim == 4 and shard.x.shape[1] in (1, 3)
     eligible = arrays.get(UNATTACKED + "correct", arrays["correct"])[:, 0]
     candidates = _DRAWN_CANDIDATES if overrides(task, "picture") else _CANDIDATES  # each of those costs a pass
-    examples = _failures(columns, arrays["correct"], eligible, candidates) if shows else []
+    examples = _failures(columns, arrays["correct"], eligible, candidates) if feeds_gallery(shard, usual_shape) else []
     pairs = [(scores.picture(None, sample), scores.picture(column, sample)) for column, sample in examples]
     if pairs:
-        arrays["example_images"] = torch.stack([torch.stack([clean[0], failed[0]]) for clean, failed in pairs])
+        images = torch.stack([image for pair in pairs for image, _ in pair])
+        arrays["example_images"] = _framed(images, *(usual_shape or images.shape)[-2:]).unflatten(0, (-1, 2))
     header = {**findings_header(distinct(scores.findings)), "examples": examples, "searches": list(scores.searches)}
     header["example_texts"] = [[clean[1], failed[1]] for clean, failed in pairs]
     return Record({**arrays, "label": task.kept_targets(shard.y).clone()}, header)
+
+
+def _framed(images: Tensor, height: int, width: int) -> Tensor:
+    """`images` in the middle of white frames of one size, and shrunk if they would not fit."""
+    scale = min(height / images.shape[2], width / images.shape[3])
+    if scale < 1:
+        size = [max(1, round(scale * side)) for side in images.shape[2:]]
+        images = F.interpolate(images, size, mode="bilinear", antialias=True)
+    down, across = height - images.shape[2], width - images.shape[3]
+    return F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2), value=255)
 
 
 def _failures(columns: Sequence[Column], correct: Tensor, eligible: Tensor, candidates: int) -> list[tuple[int, int]]:

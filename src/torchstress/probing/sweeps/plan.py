@@ -173,9 +173,9 @@ class SweepPlan:
         if self.attack is None:
             scores = cells.measure_columns(*given)
         else:
-            first = shard.span.start == 0
-            scores = cells.attack_columns(*given, attack=self.attack, threat=self.threat, keep_images=first)
-        return cells.shard_record(shard, self.task, columns, scores)
+            shows = cells.feeds_gallery(shard, self.samples.usual_shape)
+            scores = cells.attack_columns(*given, attack=self.attack, threat=self.threat, keep_images=shows)
+        return cells.shard_record(shard, self.task, columns, scores, self.samples.usual_shape)
 
     def result(self, study: Study, merged: Sequence[Merged]) -> SweepResult:
         """The finished result, from what the `jobs` gave."""
@@ -267,9 +267,14 @@ class SweepPlan:
         by_transform: dict[int, list[tuple[list[int], tuple[Tensor, list[str]]]]] = {}
         offset = 0
         for job, columns in zip(merged, self.groups, strict=True):
-            texts = job.headers[0].get("example_texts")
-            for index, (column, sample) in enumerate(job.headers[0]["examples"]):
-                places, sample = (layout == offset + column).nonzero().tolist(), self.samples.places[sample]
+            found = [
+                (column, self.samples.places[start + sample])
+                for start, header in zip(job.starts, job.headers, strict=True)
+                for column, sample in header["examples"]
+            ]
+            texts = [pair for header in job.headers for pair in header.get("example_texts", ())]
+            for index, (column, sample) in enumerate(found):
+                places = (layout == offset + column).nonzero().tolist()
                 if places and clean_correct[sample]:
                     pair = job.arrays["example_images"][index], texts[index] if texts else []
                     by_transform.setdefault(places[0][0], []).append(([*places[0], sample], pair))
