@@ -1,5 +1,6 @@
 """How long a run will take, from a short timing of the model itself."""
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -8,21 +9,22 @@ from torchstress.core.rows import working_dtype
 from torchstress.runtime.cost import seconds_of
 from torchstress.runtime.engine import Engine
 
-_ENOUGH_SECONDS = 0.05
+_ENOUGH_SECONDS, _MOST_SECONDS = 0.05, 1.0
 _WORTH_A_CLOSER_LOOK = 10.0
 _PROBE_ROWS, _PROBE_STEPS = 32, 8
 
 
 def seconds_per_row(engine: Engine, x: Tensor, work: Callable[[Tensor], object], *, limit: int) -> float:
     """The time of `work` per row, on growing batches up to `limit`, so that a slow model is timed briefly."""
-    x, rows = x.to(engine.device, working_dtype(x)), min(2, limit)
+    x, rows, before = x.to(engine.device, working_dtype(x)), min(2, limit), math.inf
     while True:
         batch = x.repeat(-(-rows // len(x)), *[1] * (x.ndim - 1))[:rows]
         # The first call at a new size pays for kernel selection.
         seconds = min(seconds_of(lambda batch=batch: work(batch), engine.device) for _ in range(2))  # type: ignore[misc]
-        if seconds >= _ENOUGH_SECONDS or rows >= limit:
+        # Until the time grows with the batch it is that of a call, as on a card or a busy machine, and not of its rows.
+        if rows >= limit or seconds >= min(max(_ENOUGH_SECONDS, 4 * before), _MOST_SECONDS):
             return seconds / rows
-        rows = min(rows * 8, limit)
+        rows, before = min(rows * 8, limit), seconds
 
 
 def estimate_seconds(
