@@ -44,11 +44,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Merged:
-    """One job's shards in sample order: the arrays concatenated, the headers and first samples listed."""
+    """One job's shards in sample order: the arrays concatenated, the headers listed."""
 
     arrays: dict[str, torch.Tensor]
     headers: list[dict[str, Any]]
-    starts: list[int]
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -285,4 +284,4 @@ class ShardedRun:
         arrays = {name: torch.cat([part.arrays[name] for part in parts if name in part.arrays]) for name in names}
         ordered = self.samples.in_given_order  # a gallery's arrays have a row per example, not per sample
         arrays = {name: values if name.startswith("example_") else ordered(values) for name, values in arrays.items()}
-        return Merged(arrays, [part.header for part in parts], [span.start for span in self.spans])
+        return Merged(arrays, [part.header for part in parts])

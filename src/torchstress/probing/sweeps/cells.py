@@ -209,7 +209,8 @@ def shard_record(
     if pairs:
         images = torch.stack([image for pair in pairs for image, _ in pair])
         arrays["example_images"] = _framed(images, *(usual_shape or images.shape)[-2:]).unflatten(0, (-1, 2))
-    header = {**findings_header(distinct(scores.findings)), "examples": examples, "searches": list(scores.searches)}
+    header = {**findings_header(distinct(scores.findings)), "searches": list(scores.searches)}
+    header["examples"] = [(column, shard.span[sample]) for column, sample in examples]
     header["example_texts"] = [[clean[1], failed[1]] for clean, failed in pairs]
     return Record({**arrays, "label": task.kept_targets(shard.y).clone()}, header)
 

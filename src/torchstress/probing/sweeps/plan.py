@@ -267,14 +267,10 @@ class SweepPlan:
         by_transform: dict[int, list[tuple[list[int], tuple[Tensor, list[str]]]]] = {}
         offset = 0
         for job, columns in zip(merged, self.groups, strict=True):
-            found = [
-                (column, self.samples.places[start + sample])
-                for start, header in zip(job.starts, job.headers, strict=True)
-                for column, sample in header["examples"]
-            ]
+            found = [example for header in job.headers for example in header["examples"]]
             texts = [pair for header in job.headers for pair in header.get("example_texts", ())]
             for index, (column, sample) in enumerate(found):
-                places = (layout == offset + column).nonzero().tolist()
+                places, sample = (layout == offset + column).nonzero().tolist(), self.samples.places[sample]
                 if places and clean_correct[sample]:
                     pair = job.arrays["example_images"][index], texts[index] if texts else []
                     by_transform.setdefault(places[0][0], []).append(([*places[0], sample], pair))
