@@ -6,7 +6,6 @@ Options: --timed N (images per severity), --images N (for the accuracy; 0 skips 
 
 import argparse
 import csv
-import time
 from statistics import fmean
 
 import cv2
@@ -17,7 +16,7 @@ import torch
 from PIL import Image
 from torchvision.transforms.v2.functional import center_crop
 
-from benchmarks.harness import print_machine, print_ratio
+from benchmarks.harness import cpu_seconds, print_machine, print_ratio
 from tests.support.shared import DATA
 from torchstress import Normalized
 from torchstress.core import keys, stats
@@ -38,12 +37,6 @@ def as_batch(pixels):
 
 def theirs(pixels, name, severity):
     return np.stack([imagecorruptions.corrupt(image, severity, name) for image in pixels])
-
-
-def cpu_seconds(work, *arguments, **options):
-    start = time.process_time()
-    work(*arguments, **options)
-    return time.process_time() - start
 
 
 def speed(corruptions, count):

@@ -21,37 +21,42 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def take_turns(contenders, rounds, alternate=False):
+def wall_seconds(work):
+    return seconds_of(work, DEVICE)
+
+
+def cpu_seconds(work, *arguments, **options):
+    start = time.process_time()
+    work(*arguments, **options)
+    return time.process_time() - start
+
+
+def take_turns(contenders, rounds, alternate=False, clock=wall_seconds):
     """All times of each function in the dict `contenders`. With `alternate`, every other round runs backwards."""
     times = {name: [] for name in contenders}
     for round_ in range(rounds):
         for name in reversed(contenders) if alternate and round_ % 2 else contenders:
-            times[name].append(seconds_of(contenders[name], DEVICE))
+            times[name].append(clock(contenders[name]))
     return times
 
 
-def race(contenders, rounds=3, warm_up=True):
+def race(contenders, rounds=3, warm_up=True, clock=wall_seconds):
     """The best time of each function in the dict `contenders`."""
     if warm_up:
         for work in contenders.values():
             work()
-    return {name: min(times) for name, times in take_turns(contenders, rounds).items()}
+    return {name: min(times) for name, times in take_turns(contenders, rounds, clock=clock).items()}
 
 
 def race_on_one_core(contenders, rounds=3, warm_up=True):
     """As `race`, but on a CPU with one thread and in CPU time, for contenders of which only some can use more."""
     if DEVICE.type != "cpu":
         return race(contenders, rounds, warm_up)
-    times = {name: [] for name in contenders}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for _ in range(rounds + warm_up):
-        for name, work in contenders.items():
-            start = time.process_time()
-            work()
-            times[name].append(time.process_time() - start)
+    best = race(contenders, rounds, warm_up, cpu_seconds)
     torch.set_num_threads(threads)
-    return {name: min(seconds[warm_up:]) for name, seconds in times.items()}
+    return best
 
 
 def print_ratio(label, ratio, *, at_most=None, at_least=None, detail=""):
