@@ -22,6 +22,7 @@ from torchstress.core.result import Result
 from torchstress.core.sections import Curve, Curves, Section, Table
 from torchstress.core.stats import share, wilson_interval
 from torchstress.core.text import eps_text, percent, percent_with_interval
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device, task_samples
 from torchstress.probing.sound import checked_rate, is_sound, sound_attack, sound_samples
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
@@ -213,7 +214,7 @@ def robustness_curve(
         with setup.study(name, replace(options, batch_size=batch_size or chosen.batch_size), model) as study:
             compute = partial(_measure, study.engine, setup.task, chosen, levels)
             settings = ("curve", setup.task_key or task, chosen, levels)
-            job = Job(settings, compute, setup.work, partial(setup.replay, study.engine))
+            job = Job(settings, compute, setup.work, partial(replay_model, setup, study.engine))
             (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study))
     result = RobustnessCurve(
         merged.arrays,

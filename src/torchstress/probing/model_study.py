@@ -1,4 +1,4 @@
-"""What the studies of a model under a task give the run driver: checks, a replay, a timing and a shard size."""
+"""What the studies of a model under a task give the run driver: checks, a timing and a shard size."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -20,9 +20,8 @@ from torchstress.probing.timing import estimate_seconds
 from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.adapters.normalization import Normalization, recorded
 from torchstress.runtime.checks.model import ModelChecks
-from torchstress.runtime.engine import Engine, Model, NoGradientError
+from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.grid import Cell, Grid
-from torchstress.runtime.replay import GRADIENTS, sketch
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import even_shard_size, rows_that_fit
 from torchstress.runtime.study import Options, Study
@@ -144,36 +143,6 @@ class Setup:
             attack.rows_per_search(engine, row_elements) / self.plain_passes,
         )
         return even_shard_size(len(self.samples), max(1, int(most)), study.team.size)
-
-    def replay(self, engine: Engine, shard: Shard, cells: Sequence[Cell] = ((None, 0.0),)) -> dict[str, Tensor]:
-        """What the transforms, the model, the task and the norm make of a few samples under `cells`."""
-        x, y, key = on_device(engine, shard)
-        grid, attack = Grid(x, key, cells), self.attack
-        with_gradients = attack is not None and attack.needs == "gradients"
-
-        def observe(rows: slice) -> tuple[Tensor, ...]:
-            inputs, targets = grid.build(rows), grid.targets(rows, y, self.task)
-            outputs = engine(inputs)
-            self.task.check_shape(outputs, targets)
-            scores = torch.cat([sketch(values) for values in self.task.statistics(outputs, targets).values()], 1)
-            gradients = [sketch(self._gradient(engine, inputs, targets))] if with_gradients else []
-            return sketch(inputs), sketch(outputs), scores, *gradients
-
-        names = ("transformed inputs", "outputs", "scores", GRADIENTS)
-        seen = dict(zip(names, engine.map(len(grid), observe, x.shape[1:].numel(), grad=with_gradients), strict=False))
-        seen["scores"] = seen["scores"].reshape(1, -1)  # together, since one near 0 has no digits to compare
-        if attack is not None:
-            ball, step = attack.threat.ball, keys.normal(key, x.shape[1:])
-            allowed = ball.project(x, x + step, x.new_full((len(x),), max(self.eps, default=0.0)), attack.threat.bounds)
-            seen["attack steps"] = torch.cat([allowed, ball.direction(step)])
-        return seen
-
-    def _gradient(self, engine: Engine, x: Tensor, y: Tensor) -> Tensor:
-        loss = (self.attack.own_loss if self.attack else None) or self.task.loss
-        try:
-            return engine.gradient(x, lambda outputs, rows: (loss(outputs, y[rows]),))[0]
-        except NoGradientError:  # whether that will do is for the attack to say
-            return torch.zeros_like(x)
 
     def provenance(self) -> dict[str, Any]:
         attack = self.attack.settings() if self.attack else "none"

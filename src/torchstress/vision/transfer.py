@@ -17,6 +17,7 @@ from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import INACCURATE, Finding
 from torchstress.core.norms import Norm
 from torchstress.core.records import Record
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device
 from torchstress.probing.timing import estimate_seconds
 from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization, undoing
@@ -208,7 +209,7 @@ class _Plan:
         for name in self.engines:
             with self._open(name) as engine:
                 seen[f"outputs of {name}"] = sketch(engine.outputs(on_device(engine, shard, keyed=False)[0]))
-                seen |= self.setup.replay(engine, shard) if name == source else {}
+                seen |= replay_model(self.setup, engine, shard) if name == source else {}
         return seen
 
     def result(self, study: Study, clean: Merged, attacked: Sequence[Merged]) -> TransferResult:

@@ -6,6 +6,7 @@ from torchstress.attacks.base import Attack
 from torchstress.attacks.min_norm.radii import smallest_perturbations
 from torchstress.core.findings import INACCURATE
 from torchstress.core.records import Record
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device
 from torchstress.probing.sweeps.reductions import SweepReductions
 from torchstress.runtime.checks.rows import from_samples
@@ -32,7 +33,7 @@ def add_breaking_radii(result: SweepReductions, setup: Setup, study: Study) -> N
     samples = Samples(*from_samples(setup.samples, throughout=True)(count), task=setup.task)
     with study:
         compute = partial(_radii, study, setup, attack, levels[0])
-        job = Job(("breaking", setup.task, attack, levels[0]), compute, replay=partial(setup.replay, study.engine))
+        job = Job(("breaking", setup.task, attack, levels[0]), compute, replay=partial(replay_model, setup, study.engine))
         (merged,) = study.prepare(samples, [job], shard_size=count).run()
     result.arrays["breaking_radius"] = merged.arrays["radius"]
 

@@ -18,6 +18,7 @@ from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.norms import Norm
 from torchstress.core.records import Record
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device, task_samples
 from torchstress.probing.sound import checked_rate, is_sound, sound_attack, sound_samples
 from torchstress.probing.sweeps import cells, source
@@ -162,7 +163,7 @@ class SweepPlan:
         jobs, task = [], self.setup.task_key or self.task
         for columns in self.groups:
             setup, settings = self._setup(columns), ("sweep", task, columns, self.attack, self.threat, batch_size)
-            replay = partial(setup.replay, engine, cells=cells.cells_of(columns))
+            replay = partial(replay_model, setup, engine, cells=cells.cells_of(columns))
             jobs.append(Job(settings, partial(self._compute, engine, columns), setup.work, replay))
         return jobs
 

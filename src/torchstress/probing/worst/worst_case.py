@@ -17,6 +17,7 @@ from torchstress.core.findings import distinct
 from torchstress.core.norms import Norm
 from torchstress.core.records import Record
 from torchstress.probing.diagnostics.diagnose import resolve_attack
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device, task_samples
 from torchstress.probing.worst.result import WorstCaseResult
 from torchstress.probing.worst.search import Space, WorstSearch
@@ -214,7 +215,7 @@ def _replay(setup: Setup, engine: Engine, space: Space, shard: Shard) -> dict[st
     """Clean, under each step alone, and under all at half their limits."""
     high = torch.tensor(space.high, device=engine.device)
     cells: list[Cell] = [(space.chain, mix.expand(len(shard.span), -1)) for mix in (0 * high, *high.diag(), high / 2)]
-    return setup.replay(engine, shard, cells)
+    return replay_model(setup, engine, shard, cells)
 
 
 def _measure(engine: Engine, task: Task, space: Space, keep_inputs: bool, shard: Shard) -> Record:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchstress.attacks.autoattack import AutoAttack
 from torchstress.core import checks
 from torchstress.core.records import Record, tensor_bytes
+from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.samples import Shard
@@ -36,7 +37,7 @@ def plain_job(engine: Engine, setup: Setup, cell: tuple[str, int] | None) -> Job
 
 
 def _replay(engine: Engine, setup: Setup, shard: Shard) -> dict[str, Tensor]:
-    return setup.replay(engine, replace(shard, x=checks.as_images(shard.x)))
+    return replay_model(setup, engine, replace(shard, x=checks.as_images(shard.x)))
 
 
 def _verdicts(logits: Tensor, shard: Shard) -> dict[str, Tensor]:
