@@ -21,7 +21,7 @@ from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.adapters.fixed_batch import for_any_batch
 from torchstress.runtime.adapters.normalization import Normalization
 from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
-from torchstress.runtime.device import memory
+from torchstress.runtime.device import chunk_plan, memory
 from torchstress.runtime.device.memory import is_out_of_memory
 from torchstress.runtime.isolation import evaluating, is_recurrent, private_rng, uncompiled, without_cudnn
 from torchstress.runtime.placement import CPU, choose_device, model_device, placed
@@ -294,7 +294,8 @@ class Engine:
             rows = memory.rows_on_card(self._capacity, self._footprints.get(row_elements), row_elements, grad=grad)
         else:
             rows = memory.rows_in_cache(self._footprints.get(row_elements), row_elements, grad=grad)
-        return max(1, min(rows, self._known.limits.get((row_elements, grad), rows)))
+        rows = max(1, min(rows, self._known.limits.get((row_elements, grad), rows)))
+        return chunk_plan.planned(row_elements, grad, rows)
 
     def map(self, n_rows: int, compute: Callable[[slice], Chunk], row_elements: int, *, grad: bool = False) -> Chunk:
         """Compute in chunks that fit in memory.
@@ -330,6 +331,7 @@ class Engine:
                     "Free that memory, or use smaller inputs or half precision."
                 )
             self._known.limits[row_elements, grad] = size // 2
+            chunk_plan.cut(row_elements, grad, size // 2)
             gc.collect()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()

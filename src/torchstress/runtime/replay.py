@@ -1,6 +1,8 @@
 """What a few samples of a shard gave. A stored shard counts only if they give the same again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +10,15 @@ from torch import Tensor
 
 from torchstress.core import keys
 from torchstress.core.provenance import numerics
+from torchstress.runtime.device.chunk_plan import ChunkPlan
+from torchstress.runtime.engine import Engine
+
+Replay = Callable[[], Mapping[str, Tensor]]
 
 GRADIENTS = "gradients"
 _WIDTH = 32
 _PREFIX = "replay/"
+_PLAN = _PREFIX + "rows per chunk"
 # One rounding error can switch a ReLU, which moves a gradient much more than an output.
 _GRADIENT_SLACK = 10
 
@@ -37,13 +44,7 @@ def rounding(device: torch.device, dtype: torch.dtype | None) -> float:
 
 
 def packed(seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Arrays to store beside those of the shard."""
     return {_PREFIX + name: sketch(values).cpu() for name, values in seen.items()}
-
-
-def unpack(arrays: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Take what `packed` made out of a stored shard's arrays."""
-    return {name: arrays.pop(name) for name in list(arrays) if name.startswith(_PREFIX)}
 
 
 def difference(stored: Mapping[str, Tensor], now: Mapping[str, Tensor], tolerance: float) -> str | None:
@@ -58,3 +59,37 @@ def difference(stored: Mapping[str, Tensor], now: Mapping[str, Tensor], toleranc
         if bool(((new - old).norm(dim=1) > scale * tolerance * (_GRADIENT_SLACK if name == GRADIENTS else 1)).any()):
             return name
     return None
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """Runs a replay in the same way when a shard is stored and when it is checked.
+
+    Under TF32, other chunks or another layout move a gradient by as much as a change to the model does. So the chunk
+    sizes are stored with it, and what the model checks chose is left out, since they may come before or after.
+    """
+
+    engine: Engine
+    tolerance: float
+
+    def record(self, replay: Replay) -> dict[str, Tensor]:
+        """Arrays to store beside those of the shard."""
+        plan = ChunkPlan()
+        seen = plan.follow(partial(self._run, replay))
+        return seen | {_PLAN: torch.tensor([[*key, rows] for key, rows in plan.rows.items()], dtype=torch.long)}
+
+    def check(self, arrays: dict[str, Tensor], replay: Replay) -> tuple[str | None, bool]:
+        """Take the record out of a stored shard's `arrays`. Gives what differs, and whether its chunks still fitted."""
+        stored = {name: arrays.pop(name) for name in list(arrays) if name.startswith(_PREFIX)}
+        sizes = stored.pop(_PLAN, torch.empty(0)).tolist()
+        plan = ChunkPlan({(elements, bool(grad)): rows for elements, grad, rows in sizes})
+        return difference(stored, plan.follow(partial(self._run, replay)), self.tolerance), not plan.cuts
+
+    def _run(self, replay: Replay) -> dict[str, Tensor]:
+        engine = self.engine
+        chosen = engine.layout, engine.inner_bounds
+        engine.layout, engine.inner_bounds = torch.contiguous_format, None
+        try:
+            return packed(replay())
+        finally:
+            engine.layout, engine.inner_bounds = chosen

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,12 @@ from torchstress.core.findings import Finding, callers_level, distinct
 from torchstress.core.provenance import numerics
 from torchstress.core.records import Record
 from torchstress.core.warning_log import CheckpointWarning, WarningLog
-from torchstress.runtime import replay
 from torchstress.runtime.device.transfer import add_digests
 from torchstress.runtime.distributed import Team, launched_rank
 from torchstress.runtime.fingerprint import fingerprint
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU
+from torchstress.runtime.replay import Replayer
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.store import ShardStore
 
@@ -84,6 +85,10 @@ def even_shard_size(n_samples: int, most: int, processes: int) -> int:
 Unit = tuple[int, int]
 """Indices of a span and a job."""
 _REPLAYED, _RECOMPUTED = 4, 2
+_CHANGED = (
+    "Something that the run reads has changed since, such as a setting in another module, a file or a backward pass."
+)
+_SHORT_OF_MEMORY = "Memory ran out, and smaller batches round differently. Free that memory and start again to resume."
 
 
 class ShardedRun:
@@ -104,14 +109,14 @@ class ShardedRun:
         seed: int = 0,
         team: Team,
         identity: str = "",
-        tolerance: float = 0.0,
+        replayer: Replayer,
     ) -> None:
         size = as_count(shard_size, "shard_size")
         self.samples, self.jobs, self.device, self.seed = samples, list(jobs), device, seed
         self.spans = samples.spans(size)
         self.units = [(span, job) for span in range(len(self.spans)) for job in range(len(self.jobs))]
         self.pending = self.units
-        self.team, self._tolerance = team, tolerance
+        self.team, self._replayer = team, replayer
         self._store = None if checkpoint_dir is None else ShardStore(checkpoint_dir)
         named = self._store is not None or self.team.size > 1
         self._names = [fingerprint(identity, job.settings, seed, numerics(device)) if named else "" for job in jobs]
@@ -198,10 +203,7 @@ class ShardedRun:
         stored = {tuple(unit) for units in self.team.gather_json(list(self._done)) for unit in units}
         self.pending, self._restored = [unit for unit in self.units if unit not in stored], True
         if reasons and not stored:
-            message = (
-                f"The stored shards are not used, and all is computed again: {reasons[-1]}. Something that the run "
-                "reads has changed since, such as a setting in another module, a file or a backward pass."
-            )
+            message = f"The stored shards are not used, and all is computed again: {reasons[-1]}"
             warnings.warn(message, CheckpointWarning, stacklevel=callers_level())
 
     def _read_stored(self) -> str | None:
@@ -212,17 +214,19 @@ class ShardedRun:
             for job, name in enumerate(self._names):
                 if self._store is None or (record := self._store.get(name, shard.span, self._digests[index])) is None:
                     continue
-                if what := replay.difference(replay.unpack(record.arrays), self._replay(job, shard), self._tolerance):
-                    return f"the {what} of the samples from {shard.span.start} on differ from those stored"
+                what, fitted = self._replayer.check(record.arrays, partial(self._replay, job, shard))
+                if what:
+                    reason = f"the {what} of the samples from {shard.span.start} on differ from those stored. "
+                    return reason + (_CHANGED if fitted else _SHORT_OF_MEMORY)
                 self._done[index, job] = record
         return None
 
-    def _replay(self, index: int, shard: Shard) -> dict[str, torch.Tensor]:
+    def _replay(self, index: int, shard: Shard) -> Mapping[str, torch.Tensor]:
         job = self.jobs[index]
         few = slice(_REPLAYED if job.replay else _RECOMPUTED)
         shard = replace(shard, span=shard.span[few], x=shard.x[few], y=None if shard.y is None else shard.y[few])
         with self._seeded(shard):
-            return replay.packed(job.replay(shard) if job.replay else job.compute(shard).arrays)
+            return job.replay(shard) if job.replay else job.compute(shard).arrays
 
     def _seeded(self, shard: Shard) -> Any:
         return private_rng(self.device, self.seed * 1_000_003 + shard.span.start)
@@ -260,7 +264,7 @@ class ShardedRun:
         arrays = {name: array.detach().cpu() for name, array in record.arrays.items()}
         header = record.header | ({"warnings": list(log.entries.items())} if log.entries else {})
         if self._store is not None:
-            stored = Record(arrays | self._replay(job, shard), header)
+            stored = Record(arrays | self._replayer.record(partial(self._replay, job, shard)), header)
             self._store.put(self._names[job], shard.span, self._digests[span], stored)
         self._done[unit] = Record(arrays, header)
 

@@ -24,7 +24,7 @@ from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.fingerprint import fingerprint, weights_hash
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU, placed
-from torchstress.runtime.replay import rounding
+from torchstress.runtime.replay import Replayer, rounding
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job, Merged, ShardedRun, progress_bar
 
@@ -169,7 +169,7 @@ class Study:
                 seed=options.seed,
                 team=self.team,
                 identity=self._identity,
-                tolerance=rounding(engine.device, engine.dtype),
+                replayer=Replayer(engine, rounding(engine.device, engine.dtype)),
             )
 
     def _noting(self, compute: Callable[[Shard], Record], shard: Shard) -> Record:

@@ -33,7 +33,9 @@ def add_breaking_radii(result: SweepReductions, setup: Setup, study: Study) -> N
     samples = Samples(*from_samples(setup.samples, throughout=True)(count), task=setup.task)
     with study:
         compute = partial(_radii, study, setup, attack, levels[0])
-        job = Job(("breaking", setup.task, attack, levels[0]), compute, replay=partial(replay_model, setup, study.engine))
+        job = Job(
+            ("breaking", setup.task, attack, levels[0]), compute, replay=partial(replay_model, setup, study.engine)
+        )
         (merged,) = study.prepare(samples, [job], shard_size=count).run()
     result.arrays["breaking_radius"] = merged.arrays["radius"]
 
