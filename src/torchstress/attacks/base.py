@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from torchstress.attacks.blocks import block_rows, in_blocks
 from torchstress.attacks.logits import on_logits
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.recheck import checked_outputs, recheck
@@ -19,13 +20,14 @@ from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.core.norms import Norm
 from torchstress.core.provenance import provenance
-from torchstress.core.rows import per_row, working_dtype
+from torchstress.core.rows import per_row, piecewise, working_dtype
 from torchstress.core.threat import Threat
 from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization
 from torchstress.runtime.checks.memory import Checked, check_once
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.checks.reach import step_findings
 from torchstress.runtime.engine import Engine, Passes
+from torchstress.runtime.placement import CPU
 from torchstress.tabular.adapter import Table, needs_adapter, opened, threat_for
 from torchstress.tabular.constraints import Constraints
 from torchstress.tabular.encoding import encode, with_nan
@@ -81,7 +83,7 @@ class Attack:
     shard_size: int = 512
     """Samples per checkpoint."""
     block_elements: int = 2**26
-    """Input elements that one search holds on the device; on a GPU four times as many, with `independent_rows`."""
+    """Input elements that one search holds; on a GPU, with `independent_rows`, as many as `copies` leaves room for."""
     constraints: Constraints | None = None
     classes: Sequence[Any] | None = None
     normalization: Normalization | None = None
@@ -211,18 +213,25 @@ class Attack:
         """The user's function that its steps raise in place of the task's loss. A resumed run replays it."""
         return None
 
-    def rows_per_search(self, engine: Engine, row_elements: int) -> int:
+    @property
+    def copies(self) -> int:
+        """The peak memory of `run`, in multiples of its inputs, apart from the work on one batch."""
+        return 16
+
+    def rows_per_search(self, engine: Engine, row_elements: int, beside: int = 0) -> int:
         """Say how many samples one search holds on the device.
 
         Args:
             engine: An open `Engine`, which calls the model and counts its passes.
             row_elements: The number of values in one sample.
+            beside: Further copies of each sample that the caller holds.
 
         Returns:
             At least 1.
         """
-        roomy = self.independent_rows and engine.device.type == "cuda"
-        return max(1, self.block_elements * (4 if roomy else 1) // row_elements)
+        if self.independent_rows and engine.device.type == "cuda":
+            return block_rows(engine, row_elements, self.copies + beside)
+        return max(1, self.block_elements // row_elements)
 
     def settings(self) -> dict[str, Any]:
         """All that decides the answer, apart from eps, as JSON values."""
@@ -290,28 +299,16 @@ class Attack:
                 engine.expect(task, normalization)
                 task = task.with_clean(engine.outputs(x)) if task.compares_with_clean else task
                 model_checks = ModelChecks(task, self, float(radius.max()))
-                block = self.rows_per_search(engine, x.shape[1:].numel() * task.footprint)
-                blocks: list[Any] = [(slice(start, start + block), None) for start in range(0, len(x), block)]
-                if clips is not None:
-                    blocks = [(rows, length) for group, length in clips.groups() for rows in group.split(block)]
-                alike = (x, y) if clips is None else (x[blocks[0][0], ..., : blocks[0][1]], y[blocks[0][0]])
+                alike: list[Any] = [(slice(None), None)] if clips is None else list(clips.groups())
+                groups = [(x[rows][..., :length], y[rows], radius[rows], rows) for rows, length in alike]
                 # A query attack has no queries to spare, and re-checks its own successes.
-                checked = check_once(model_checks, engine, *alike) if self.needs == "gradients" else Checked([])
-                parts = []
-                for rows, length in blocks:
-                    own = None if key is None else key[rows]
-                    part = self.run(
-                        engine,
-                        x[rows][..., :length],
-                        y[rows],
-                        eps=radius[rows],
-                        key=own,
-                        task=task,
-                        goal=goal.take(rows),
-                    )
-                    parts.append(joined([part], x.device))
+                checked = check_once(model_checks, engine, *groups[0][:2]) if self.needs == "gradients" else Checked([])
+                parts = [
+                    self._run_in_blocks(engine, *group, None if key is None else key[rows], task, goal.take(rows))
+                    for *group, rows in groups
+                ]
                 record = self._provenance(engine, task, radius, goal)
-            result = joined(parts, x.device) if clips is None else joined_clips(parts, [rows for rows, _ in blocks])
+            result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in alike])
             result = replace(result, label=y, provenance=record)
             result = result if normalization is None else _normalized(result, normalization)
             result = replace(result, findings=self.pooled_findings(result.findings, result.details, len(x)))
@@ -319,6 +316,23 @@ class Attack:
         findings = distinct([*result.findings, *checked.findings, *model_checks.settings(x), *inaccurate])
         warn(checked.news(findings))
         return replace(result, findings=findings, passes=engine.passes)
+
+    def _run_in_blocks(
+        self, engine: Engine, x: Tensor, y: Tensor, eps: Tensor, key: Tensor | None, task: Task, goal: Goal
+    ) -> AttackResult:
+        """`run` for any number of samples. The same ones share a decision on any device, whatever its memory."""
+        elements = x.shape[1:].numel() * task.footprint
+        unit = max(1, self.block_elements // elements)
+
+        def attack(rows: slice) -> AttackResult:
+            own = None if key is None else key[rows]
+            group = torch.arange(rows.start, rows.stop, device=engine.device) // unit if len(x) > unit else None
+            part = self.run(
+                engine, x[rows], y[rows], eps=eps[rows], key=own, task=task, group=group, goal=goal.take(rows)
+            )
+            return part if len(part.robust) == len(x) else joined([part], CPU)  # out of the next block's way
+
+        return joined(in_blocks(engine, len(x), attack, self.rows_per_search(engine, elements), unit), x.device)
 
     def _task_for(self, task: str | Task | None, y: Any) -> Task:
         is_soft = task is None and self.takes_goals and self.needs == "gradients" and SoftLabels.describes(y)
@@ -446,29 +460,32 @@ class Attack:
         logits = engine.outputs(x) if logits is None else logits
         task.check(logits, y, "before the attack")
         correct = task.correct(logits, y)
-        start = None if start is None else threat.project(x, start, radius)
+        start = None if start is None else piecewise(threat.project, x, start, radius)
         aim, aimed_at = goal.aim(task, logits, y, key)
         problem = Problem(x, aimed_at, radius, key, logits, start, aim, group, threat, examples)
-        x_adv, adv_logits = x.clone(), logits.clone()
+        adv_logits, examples_at = logits.clone(), []
         rows = ((correct | (not stops_early)) & (radius > 0)).nonzero()[:, 0]
         if start is not None and stops_early and len(rows):
-            x_adv[rows], adv_logits[rows] = start[rows], checked_outputs(engine, task, start[rows])
-            rows = rows[aim.correct(adv_logits[rows], aimed_at[rows])]
+            adv_logits[rows] = checked_outputs(engine, task, start[rows])
+            is_right = aim.correct(adv_logits[rows], aimed_at[rows])
+            rows, fooled = rows[is_right], rows[~is_right]
+            examples_at.append((fooled, start[fooled]))
         findings, details = task.findings(logits) + step_findings(self, float(radius.max())), ()
         searched: dict[str, Tensor] = {}
         if len(rows):
-            todo = problem.take(rows)
-            search = partial(self._search_in_its_threat, engine)
-            found = search(todo)
-            x_adv[rows], adv_logits[rows] = recheck(engine, todo, found, search)
+            found, adv_logits[rows] = self._rechecked_search(engine, problem.take(rows))
+            examples_at.append((rows, found.candidates))
             findings, searched = [*findings, *found.findings], found.rows
+        x_adv = x.clone()  # only now, since the search needed the room
+        for places, points in examples_at:
+            x_adv[places] = points
         result = AttackResult(
             x_adv=x_adv,
             robust=correct & aim.correct(adv_logits, aimed_at),
             clean_correct=correct,
             logits=adv_logits,
             clean_logits=logits,
-            size=threat.size(x_adv - x),
+            size=piecewise(lambda clean, point: threat.size(point - clean), x, x_adv),
             passes=Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward),
             findings=distinct(findings),
             details=(found.details,) if len(rows) and found.details else details,
@@ -505,6 +522,11 @@ class Attack:
                 "Use 'pgd', 'zoo' or 'hopskipjump', or security.evaluate_evasion, which runs them all."
             )
         return threat or self.threat
+
+    def _rechecked_search(self, engine: Engine, problem: Problem) -> tuple[Search, Tensor]:
+        search = partial(self._search_in_its_threat, engine)
+        candidates, logits = recheck(engine, problem, found := search(problem), search)
+        return replace(found, candidates=candidates), logits
 
     def _search_in_its_threat(self, engine: Engine, problem: Problem) -> Search:
         """`search`, during which `self.threat` is the problem's, for the subclasses that read it there."""

@@ -91,6 +91,10 @@ class PGD(Attack):
     def own_loss(self) -> Loss | None:
         return None if isinstance(self.loss, str) else self.loss
 
+    @property
+    def copies(self) -> int:
+        return (6 if self.early_stop else 13) + 3 * (self.restarts > 1)
+
     def reach(self, eps: float) -> float:
         return self.steps * (self.step_size * eps if self.alpha is None else self.alpha)
 

@@ -1,5 +1,6 @@
 """The fresh forward pass that decides every verdict, and what an attack does where it overturns a success."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.search.ascent import ascend
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
+from torchstress.core.rows import piecewise
 from torchstress.runtime.checks.repeatability import has_eot
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
@@ -19,7 +21,7 @@ _RETRIES = 3
 
 
 def checked_outputs(engine: Engine, task: Task, candidates: Tensor) -> Tensor:
-    if not bool(candidates.isfinite().all()):
+    if not all(map(math.isfinite, torch.stack(torch.aminmax(candidates)).tolist())):
         raise InputError(
             "The attack produced NaN, most likely from non-finite gradients, so those samples have no verdict. "
             "Run torchstress.diagnose on the model."
@@ -51,7 +53,7 @@ def recheck(
 
 
 def _allowed(problem: Problem, found: Search) -> Tensor:
-    return problem.threat.project(problem.x, found.candidates.detach().to(problem.x.dtype), problem.eps)
+    return piecewise(problem.threat.project, problem.x, found.candidates.detach().to(problem.x.dtype), problem.eps)
 
 
 def _push(engine: Engine, problem: Problem, start: Tensor) -> Tensor:

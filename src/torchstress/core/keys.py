@@ -17,7 +17,7 @@ _MASK = 0xFFFFFFFF
 # Mixing constants found by the hash-prospector project (public domain).
 _FIRST, _SECOND = 0x21F0AAAD, 0x735A2D97
 _GOLDEN = 0x9E3779B9
-_BLOCK = 2**17
+_HOST_BLOCK, _DEVICE_BLOCK = 2**17, 2**20
 
 
 def _mix(value: Tensor) -> Tensor:
@@ -46,7 +46,9 @@ def content_key(x: Tensor, seed: int = 0) -> Tensor:
     rows = x.detach().reshape(len(x), math.prod(x.shape[1:]))
     weights = (_positions(rows.shape[1], x.device) >> 1) | 1
     # On a CPU, blocks that stay in cache are about twice as quick as a whole shard.
-    blocks = rows.split(max(1, _BLOCK // max(rows.shape[1], 1))) if x.device.type == "cpu" else [rows]
+    # Elsewhere they bound the temporaries, which are five times the rows.
+    elements = _HOST_BLOCK if x.device.type == "cpu" else max(_DEVICE_BLOCK, rows.numel() // 16)
+    blocks = rows.split(max(1, elements // max(rows.shape[1], 1)))
     return fold(_mix(torch.cat([_weighted_sum(block, weights) for block in blocks]) & _MASK), seed)
 
 

@@ -1,12 +1,16 @@
 """Small helpers for tensors whose first axis is the row. None of them synchronises with the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchstress.core.errors import InputError
+
+_MOST_PIECES = 16
+# Elements of the smallest piece: one that stays in a CPU's cache, and one that is worth a kernel's launch.
+_HOST_PIECE, _DEVICE_PIECE = 2**16, 2**20
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -35,6 +39,22 @@ def along(value: Tensor, x: Tensor) -> Tensor:
 def choose(mask: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     """`torch.where` with one decision per row."""
     return torch.where(along(mask, if_true), if_true, if_false)
+
+
+def piecewise(compute: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """`compute(x, *others)` for a function of each row alone, in pieces whose temporaries are small beside `x`."""
+    count = min(_MOST_PIECES, len(x), x.numel() // (_HOST_PIECE if x.is_cpu else _DEVICE_PIECE))
+    if count < 2:
+        return compute(x, *others)
+    whole, size = None, -(-len(x) // count)
+    for start in range(0, len(x), size):
+        piece = compute(*(values[start : start + size] for values in (x, *others)))
+        if whole is None:
+            is_alike = piece.shape[1:] == x.shape[1:]  # then in the layout of `x`
+            whole = torch.empty_like(x, dtype=piece.dtype) if is_alike else piece.new_empty(len(x), *piece.shape[1:])
+        whole[start : start + size] = piece
+    assert whole is not None
+    return whole
 
 
 def scaled(values: Tensor) -> Tensor:

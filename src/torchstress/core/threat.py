@@ -10,7 +10,7 @@ from torch import Tensor
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.norms import NORMS, Norm, as_norm, clip
-from torchstress.core.rows import scaled
+from torchstress.core.rows import piecewise, scaled
 
 __all__ = ["Threat"]
 
@@ -151,6 +151,8 @@ class Threat:
         Returns:
             Allowed points `[B, ...]`. One that was allowed already is unchanged.
         """
+        if self.ball.is_sparse:  # sorting holds up to 20 times the rows
+            return piecewise(lambda *rows: self.ball.project(*rows, self.bounds), x, candidate, eps)
         return self.ball.project(x, candidate, eps, self.bounds)
 
     def contains(self, x: Tensor, candidate: Tensor, eps: Tensor) -> Tensor:
@@ -209,4 +211,4 @@ class Threat:
         Returns:
             Allowed points `[B, ...]`.
         """
-        return self.ball.random_point(x, eps, key, self.bounds)
+        return piecewise(lambda *rows: self.ball.random_point(*rows, self.bounds), x, eps, key)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
-from torchstress.attacks.min_norm.radii import smallest_perturbations
+from torchstress.attacks.min_norm.radii import COPIES, smallest_perturbations
 from torchstress.attacks.registry import as_attack
 from torchstress.core import checks
 from torchstress.core.errors import InputError
@@ -215,7 +215,7 @@ def robustness_curve(
             compute = partial(_measure, study.engine, setup.task, chosen, levels)
             settings = ("curve", setup.task_key or task, chosen, levels)
             job = Job(settings, compute, setup.work, partial(replay_model, setup, study.engine))
-            (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study))
+            (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study, COPIES))
     result = RobustnessCurve(
         merged.arrays,
         axes={"eps": [0.0, *levels]},
@@ -246,7 +246,7 @@ def _as_levels(eps: Any, ball: Norm) -> list[float]:
 
 
 def _measure(engine: Engine, task: Task, attack: Attack, levels: list[float], shard: Shard) -> Record:
-    before, (x, y, _) = engine.passes.total, on_device(engine, shard)
+    before, (x, y, _) = engine.passes.total, on_device(engine, shard, keyed=False)
     found = smallest_perturbations(engine, attack, x, y, x.new_tensor(levels), task)
     header = {**findings_header(distinct(found.findings)), "passes": engine.passes.total - before}
     return Record({"radius": found.radius, "label": task.kept_targets(y)}, header)

@@ -130,7 +130,7 @@ class Setup:
         attack = PGD(max(self.eps), steps=steps, norm=threat.ball, bounds=threat.bounds)
         return attack.run(engine, inputs, targets, eps=eps, task=self.task).robust
 
-    def shard_size(self, study: Study) -> int:
+    def shard_size(self, study: Study, beside: int = 0) -> int:
         """Every search ends in a tail of small batches, so one whose rows are independent gets large shards."""
         attack, engine, row_elements = self.attack, study.engine, self.samples.head(1).x.numel()
         row_elements *= self.task.footprint
@@ -140,7 +140,7 @@ class Setup:
         scale = min(1.0, (_CUDA_PARAMETERS if engine.device.type == "cuda" else _CPU_PARAMETERS) / max(parameters, 1))
         most = min(
             _SEARCH_ROWS * scale / max(len(self.eps), 1),
-            attack.rows_per_search(engine, row_elements) / self.plain_passes,
+            attack.rows_per_search(engine, row_elements, beside) / self.plain_passes,
         )
         return even_shard_size(len(self.samples), max(1, int(most)), study.team.size)
 

@@ -1,7 +1,6 @@
 """The one batching loop: rows in chunks that fit, on the model's device."""
 
 import copy
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -142,6 +141,10 @@ class Engine:
         self._capacity = memory.capacity(self.device) if batch_size is None else None
         self._measures = self._capacity is not None or (batch_size is None and memory.is_large(self.model))
         self._known = memory.known(self.model, self.device, self.dtype)
+        self.chunk_limits = self._known.limits
+        """Samples per chunk after memory ran out, by their size and whether they need gradients."""
+        self.search_share = 1.0
+        """The fraction of its usual memory that a search takes. It falls when memory runs out."""
         # Taken over from `_known` only where this engine would measure, so a first run is chunked like a second.
         self._footprints: dict[int, memory.Footprint | None] = {}
         self._measured: list[int] = []
@@ -294,7 +297,7 @@ class Engine:
             rows = memory.rows_on_card(self._capacity, self._footprints.get(row_elements), row_elements, grad=grad)
         else:
             rows = memory.rows_in_cache(self._footprints.get(row_elements), row_elements, grad=grad)
-        rows = max(1, min(rows, self._known.limits.get((row_elements, grad), rows)))
+        rows = max(1, min(rows, self.chunk_limits.get((row_elements, grad), rows)))
         return chunk_plan.planned(row_elements, grad, rows)
 
     def map(self, n_rows: int, compute: Callable[[slice], Chunk], row_elements: int, *, grad: bool = False) -> Chunk:
@@ -316,25 +319,16 @@ class Engine:
         while start < n_rows or not chunks:
             size = min(self.chunk_rows(row_elements, grad=grad), n_rows - start)
             try:
-                chunks.append(compute(slice(start, start + size)))
+                chunk = memory.if_it_fits(compute, slice(start, start + size), self.device)
+            except ResourceError:
+                self.chunk_limits.pop((row_elements, grad), None)  # a later run may find the memory free
+                raise
+            if chunk is None:
+                self.chunk_limits[row_elements, grad] = size // 2
+                chunk_plan.cut(row_elements, grad, size // 2)
+            else:
+                chunks.append(chunk)
                 start += size
-                continue
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                reason = str(error).partition("\n")[0]
-            # Outside the except block, whose traceback keeps the failed chunk's tensors alive.
-            if size <= 1:
-                self._known.limits.pop((row_elements, grad), None)  # a later run may find the memory free
-                raise ResourceError(
-                    f"A single sample does not fit in the memory of {self.device} ({reason}). "
-                    "Free that memory, or use smaller inputs or half precision."
-                )
-            self._known.limits[row_elements, grad] = size // 2
-            chunk_plan.cut(row_elements, grad, size // 2)
-            gc.collect()
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
         if len(chunks) == 1:
             return cast(Chunk, chunks[0])
         if isinstance(chunks[0], Tensor):

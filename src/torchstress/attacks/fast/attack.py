@@ -60,6 +60,7 @@ class Fast(Attack):
     takes_goals = True
     uses_start = True
     independent_rows = True
+    copies = 9
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class Fast(Attack):
         with frozen(engine.model) if self.compile else nullcontext():
             fixed = Batching(fixed=True, graphs=self.cuda_graph)
             with use_batching(fixed) if self.cuda_graph or self.compile else nullcontext():
-                samples, checks = self._all_stages(quick, problem)
+                samples, checks = self._all_stages(quick, problem, "first")
         if not is_exact:
             checks += self._confirm(engine, problem, samples)
         left, size = ~samples.fooled, samples.gradient_size
@@ -122,10 +123,10 @@ class Fast(Attack):
     def _queue(self, engine: Engine, problem: Problem) -> Queue:
         return Queue(engine, Trajectories(problem, self.schedule, math.sqrt(self.effort)))
 
-    def _all_stages(self, engine: Engine, problem: Problem) -> tuple[SampleState, list[MaskingCheck]]:
+    def _all_stages(self, engine: Engine, problem: Problem, name: str) -> tuple[SampleState, list[MaskingCheck]]:
         queue = self._queue(engine, problem)
         queue.run()
-        return queue.samples, check_masking(queue, self.effort)
+        return queue.samples, check_masking(queue, self.effort, name)
 
     def _confirm(self, engine: Engine, problem: Problem, samples: SampleState) -> list[MaskingCheck]:
         """Finish on the model as given what rounding may have decided, and search anew where it misled altogether."""
@@ -140,6 +141,6 @@ class Fast(Attack):
             doubtful |= fooled & ~samples.fooled
         if not len(rows := (doubtful & ~samples.fooled).nonzero()[:, 0]):
             return []
-        again, checks = self._all_stages(engine, problem.take(rows))
+        again, checks = self._all_stages(engine, problem.take(rows), "again")
         samples.adopt(rows, again)
         return checks

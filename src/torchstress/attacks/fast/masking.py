@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.blackbox.square import search_windows, stripes
+from torchstress.attacks.blocks import any_in_group
 from torchstress.attacks.fast.queue import Queue
 from torchstress.attacks.fast.schedule import QueryRound
 from torchstress.core import keys
@@ -35,11 +36,11 @@ class MaskingCheck:
         return [Finding("black-box-beats-white-box", evidence, mend)]
 
 
-def check_masking(queue: Queue, effort: float) -> list[MaskingCheck]:
+def check_masking(queue: Queue, effort: float, name: str) -> list[MaskingCheck]:
     """Search without gradients on samples that are close, or whose gradients proved nothing, and on a few by lot.
 
     Whether to widen is the one decision of `fast` that samples share: those of one condition, in whatever order.
-    There is one `MaskingCheck` for each condition.
+    There is one `MaskingCheck` for each condition. `name` tells the checks of one search apart.
     """
     samples, plan, problem, patience = queue.samples, queue.schedule, queue.problem, queue.patience
     left, relative, white_box = ~samples.fooled, samples.relative_margins().amin(1), samples.margin.clone()
@@ -62,8 +63,8 @@ def check_masking(queue: Queue, effort: float) -> list[MaskingCheck]:
 
     _search(queue, checked, plan.check_queries * effort, "check")
     for stage in plan.query_rounds:
-        deepen(per_group(clear_wins())[group] == 0, stage, "check")
-    widened = per_group(clear_wins())[group] > 0
+        deepen(~any_in_group(clear_wins(), problem.group, (name, stage)), stage, "check")
+    widened = any_in_group(clear_wins(), problem.group, name)
     if widened.any():
         _search(queue, widened, plan.wide_queries * effort, "wide")
         near = samples.relative_margins().amin(1) < plan.near * patience

@@ -43,6 +43,7 @@ class MinNorm(Attack):
     takes_goals = True
     independent_rows = True
     block_elements = 2**22
+    copies = 160
 
     def __init__(self, eps: float | Tensor | None = None, *, effort: float = 1.0, **options: Any) -> None:
         super().__init__(eps, **options)

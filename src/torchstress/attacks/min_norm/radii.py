@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
+from torchstress.attacks.blocks import in_blocks
 from torchstress.attacks.fast.trajectories import usable_gradient
 from torchstress.attacks.logits import on_logits
+from torchstress.attacks.min_norm.attack import MinNorm
 from torchstress.attacks.min_norm.search import search_smallest
 from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.runner import run
@@ -22,6 +25,8 @@ from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.registry import CLASSIFICATION
 
+COPIES = 12
+"""Of each sample, beyond those of the attack."""
 _DESCENT_STEPS = 8
 _RAY_STEPS = 4
 _SPARSE_EFFORT = 0.3
@@ -35,6 +40,7 @@ class Smallest:
 
     radius: Tensor
     x_adv: Tensor
+    """On the host."""
     findings: tuple[Finding, ...]
 
 
@@ -47,6 +53,17 @@ def smallest_perturbations(
     down as long as it succeeds. So every row has withstood `attack` at the highest level at which it counts as
     robust, and most rows are attacked at one level and not at all of them.
     """
+
+    def search(rows: slice) -> Smallest:
+        return _search(engine, attack, x[rows], y[rows], levels, task)
+
+    size = attack.rows_per_search(engine, x.shape[1:].numel() * task.footprint, COPIES)
+    parts = in_blocks(engine, len(x), search, max(size, len(x)), len(x))
+    radius, x_adv = torch.cat([part.radius for part in parts]), torch.cat([part.x_adv for part in parts])
+    return Smallest(radius, x_adv, distinct(finding for part in parts for finding in part.findings))
+
+
+def _search(engine: Engine, attack: Attack, x: Tensor, y: Tensor, levels: Tensor, task: Task) -> Smallest:
     logits, key, threat = engine.outputs(x), keys.content_key(x), attack.threat.absolute
     unit = attack.threat.ball.unit(x).clamp_min(_TINY)
     task.check(logits, y, "before the attack")
@@ -59,18 +76,18 @@ def smallest_perturbations(
     if len(rows) and attack.needs == "gradients" and isinstance(task, Classification):
         radius[rows], best[rows] = _descend(scorer, problem.take(rows), threat)
         radius /= unit
+    turn = torch.zeros_like(key)  # the rows that are attacked at one turn are one group, in whatever block
     while len(rows := rows[radius[rows] > levels[0]]):
         eps = levels[torch.searchsorted(levels, radius[rows]) - 1]
-        out = attack.run(
-            engine, x[rows], y[rows], eps=eps, key=key[rows], start=best[rows], logits=logits[rows], task=task
-        )
+        known: dict[str, Any] = {"key": key[rows], "logits": logits[rows], "group": turn.add_(1)[rows]}
+        out = attack.run(engine, x[rows], y[rows], eps=eps, start=best[rows], task=task, **known)
         findings += out.findings
         rows = rows[out.success]
         if len(rows):
             size = torch.minimum(out.size, eps)[out.success]
             found = _shorten(engine, problem.take(rows), threat, out.x_adv[out.success], size * unit[rows])
             radius[rows], best[rows] = torch.minimum(found[0] / unit[rows], size), found[1]
-    return Smallest(radius, choose(radius.isinf(), x, best), distinct(findings))
+    return Smallest(radius, choose(radius.isinf(), x, best).cpu(), distinct(findings))
 
 
 class _Descent(Method):
@@ -105,7 +122,11 @@ def _descend(engine: Engine, problem: Problem, threat: Threat) -> tuple[Tensor, 
     """Each row's smallest radius and its example. Rows that were not fooled give their last point."""
     x, limit = problem.x, problem.eps
     if threat.ball.is_sparse:  # a sparse perturbation does not scale along a ray
-        smallest, best = search_smallest(engine, problem, _SPARSE_EFFORT)
+        size = MinNorm(norm=threat.ball).rows_per_search(engine, x.shape[1:].numel())
+        parts = in_blocks(
+            engine, len(x), lambda rows: search_smallest(engine, problem.take(rows), _SPARSE_EFFORT), size
+        )
+        smallest, best = map(torch.cat, zip(*parts, strict=True))
         return smallest.where(smallest <= limit, torch.inf), best
     # The first guess is the boundary of the linearised model.
     gradient, clean, _ = engine.gradient(x, partial(_score, problem))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from torchstress.attacks.base import Attack
+from torchstress.attacks.blocks import in_blocks
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
@@ -134,6 +135,13 @@ def _as_bytes(image: Tensor) -> Tensor:
     return image.float().cpu().clamp(0, 1).mul(255).round().to(torch.uint8)
 
 
+class _Attacked(NamedTuple):
+    arrays: dict[str, Tensor]
+    shown: list[Tensor]
+    findings: Sequence[Finding]
+    searches: Sequence[dict[str, Any]]
+
+
 def attack_columns(
     engine: Engine,
     task: Task,
@@ -149,27 +157,30 @@ def attack_columns(
     """The columns as rows of one search, each within its own eps. Only a shard too large for that is split."""
     grid, n = Grid(x, key, cells_of(columns)), len(x)
     engine.measure(x)
-    width = max(1, attack.rows_per_search(engine, x.shape[1:].numel() * task.footprint) // n)
-    pieces, shown, findings, searches = [], [], list[Finding](), list[dict[str, Any]]()
-    for first in range(0, len(columns), width):
-        part = columns[first : first + width]
-        rows = slice(first * n, (first + len(part)) * n)
-        samples, group = grid.samples(rows), torch.arange(len(part) * n, device=x.device) // n
-        eps = torch.cat([torch.as_tensor(column.eps, dtype=x.dtype).cpu().expand(n) for column in part]).to(x.device)
-        centre, targets = _build(engine, grid, first * n, len(part) * n), grid.targets(rows, y, task)
-        out = attack.run(engine, centre, targets, eps=eps, key=key[samples], task=task, group=group, threat=threat)
+    eps = torch.cat([torch.as_tensor(column.eps, dtype=x.dtype).cpu().expand(n) for column in columns]).to(x.device)
+
+    def search(rows: slice) -> _Attacked:
+        samples, group = grid.samples(rows), torch.arange(rows.start, rows.stop, device=x.device) // n
+        centre, targets = _build(engine, grid, rows.start, len(samples)), grid.targets(rows, y, task)
+        out = attack.run(
+            engine, centre, targets, eps=eps[rows], key=key[samples], task=task, group=group, threat=threat
+        )
         before = {UNATTACKED + name: values for name, values in task.statistics(out.clean_logits, targets).items()}
-        pieces.append({**task.statistics(out.logits, targets), "correct": out.robust, **before})
-        if keep_images:
-            shown += list(out.x_adv.unflatten(0, (len(part), n))[:, :_GALLERY_POOL].cpu())
-        findings += out.findings
-        searches += out.details
+        arrays = {**task.statistics(out.logits, targets), "correct": out.robust, **before}
+        shown = out.x_adv[samples < _GALLERY_POOL].cpu() if keep_images else ()
+        return _Attacked(arrays, list(shown), out.findings, out.details)
+
+    size = attack.rows_per_search(engine, x.shape[1:].numel() * task.footprint)
+    parts = in_blocks(engine, len(grid), search, max(size, n), n)
+    pieces, shown = [part.arrays for part in parts], [image for part in parts for image in part.shown]
+    findings = [finding for part in parts for finding in part.findings]
+    searches = [details for part in parts for details in part.searches]
     arrays = {name: torch.cat([piece[name] for piece in pieces]).unflatten(0, (-1, n)) for name in pieces[0]}
     source, samples = _carry_examples(columns, arrays["correct"]), torch.arange(n, device=x.device)
     arrays = {name: values[source, samples] for name, values in arrays.items()}
 
     def image(column: int, sample: int) -> Tensor:
-        return shown[source[column, sample]][sample]
+        return shown[source[column, sample] * min(n, _GALLERY_POOL) + sample]
 
     return Scores(arrays, findings, _answers(engine, task, grid, y, image), searches)
 

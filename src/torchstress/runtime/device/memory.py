@@ -1,12 +1,17 @@
 """How many rows go through a model at once. It follows from sizes alone, never from timing, so that runs repeat."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from torchstress.core.errors import ResourceError
+
+Made = TypeVar("Made")
 
 MAX_ROWS = 2**16 - 8
 """Some CUDA kernels put the rows on an axis of their grid that ends at 65,535."""
@@ -37,6 +42,30 @@ _TOO_LARGE = (
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _TOO_LARGE)
+
+
+def if_it_fits(compute: Callable[[slice], Made], rows: slice, device: torch.device) -> Made | None:
+    """`compute(rows)`, or None if memory runs out, with that memory freed. For a single row that is an error."""
+    is_single = rows.stop - rows.start <= 1
+    try:
+        return compute(rows)
+    except ResourceError:  # of a single row inside, which may fit beside fewer others
+        if is_single:
+            raise
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        reason = str(error).partition("\n")[0]
+    # Outside the except block, whose traceback keeps the failed rows' tensors alive.
+    if is_single:
+        raise ResourceError(
+            f"A single sample does not fit in the memory of {device} ({reason}). "
+            "Free that memory, or use smaller inputs or half precision."
+        )
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return None
 
 
 @dataclass(frozen=True)
@@ -83,6 +112,10 @@ def capacity(device: torch.device) -> int | None:
 
 def is_large(model: object) -> bool:
     return isinstance(model, nn.Module) and sum(map(_count, model.parameters())) >= _WORTH_MEASURING
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(_count(weight) * weight.element_size() for weight in model.parameters())
 
 
 def _count(weight: Tensor) -> int:
