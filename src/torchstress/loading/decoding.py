@@ -41,7 +41,8 @@ def decode(content: bytes, bands: int | None = None) -> Image.Image | np.ndarray
     if (pixels := _deep_pixels(image, content)) is not None:
         pixels = _without_alpha(pixels, bands) if image.mode in ("LA", "RGBA") else pixels
         return _upright(pixels, image.getexif().get(_ORIENTATION, 1))
-    return ImageOps.exif_transpose(image) or image
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _is_plain_tiff(image: Any) -> bool:

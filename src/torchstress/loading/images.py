@@ -1,11 +1,9 @@
 """Images at the size that a model takes."""
 
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +13,10 @@ from torch import Tensor
 from torchstress.core.errors import InputError, MissingExtraError, unknown
 from torchstress.loading.decoding import decode
 
-Item = TypeVar("Item")
 ValueRange = tuple[float, float]
 Source = Path | bytes | Image.Image | np.ndarray
 
 LONGEST_SIDE = 8192
-_MOST_THREADS = 8
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -70,7 +66,8 @@ class Preprocess:
             *colours, alpha = (low < high for low, high in np.array(image.getextrema()))
             if alpha and not any(colours):
                 raise InputError("The image is drawn in its alpha channel alone. Save it on an opaque background.")
-        return self._sized_8_bit(image.convert("L" if self.grey else "RGB"))
+        mode = "L" if self.grey else "RGB"
+        return self._sized_8_bit(image if image.mode == mode else image.convert(mode))
 
     def bands(self, pixels: np.ndarray) -> Tensor:
         """Resize and crop an array with any number of bands.
@@ -100,14 +97,19 @@ class Preprocess:
                 height, width = self.resize
             if width * height > 4 * LONGEST_SIDE**2:
                 raise InputError(f"it is so narrow that it would be resized to {height}x{width}")
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+            if image.size != (width, height):
+                image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         if self.crop is not None and self.size is not None:
             height, width = self.size
             if height > image.height or width > image.width:
                 raise InputError(f"it is {image.height}x{image.width}, smaller than the crop; resize it first")
             top, left = round((image.height - height) / 2), round((image.width - width) / 2)
             image = image.crop((left, top, left + width, top + height))
-        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+        if image.mode != "RGB":
+            return torch.from_numpy(np.array(image))[None]
+        # Band by band is three times as quick as transposing the pixels.
+        planes = bytearray().join(image.tobytes("raw", band) for band in "RGB")
+        return torch.from_numpy(np.frombuffer(planes, np.uint8).reshape(3, image.height, image.width))
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class LibraryPreprocess(Preprocess):
 
     def _sized_8_bit(self, image: Image.Image) -> Tensor:
         assert self.function is not None
-        return self.function(image)
+        return self.function(image.copy())  # others may need the image too
 
     def _sized(self, image: Image.Image) -> Tensor:
         raise InputError("the model's library sizes only 8-bit grey or colour images; give --resize and --crop")
@@ -192,8 +194,3 @@ def read_image(
     except Exception as error:  # decoders raise errors of every kind on a damaged file
         fix = "" if isinstance(error, InputError) else " Replace or remove that file."
         raise InputError(f"Cannot use the image {name or source}: {error}.{fix}") from error
-
-
-def read_together(read: Callable[[int], Item], positions: Sequence[int]) -> list[Item]:
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:  # Pillow releases the GIL
-        return list(pool.map(read, positions))

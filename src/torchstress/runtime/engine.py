@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self, TypeVar, cast
 
@@ -23,6 +22,8 @@ from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
 from torchstress.runtime.device import chunk_plan, memory
 from torchstress.runtime.device.memory import is_out_of_memory
 from torchstress.runtime.isolation import evaluating, is_recurrent, private_rng, uncompiled, without_cudnn
+from torchstress.runtime.meter import Passes as Passes
+from torchstress.runtime.meter import before_call
 from torchstress.runtime.placement import CPU, choose_device, model_device, placed
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
@@ -38,18 +39,6 @@ _GRADIENT_MENDS = {
     "backward through the graph a second time": "It keeps state between calls: reset that at the start of forward().",
     "use_reentrant=True": "It uses reentrant activation checkpointing: call checkpoint with use_reentrant=False.",
 }
-
-
-@dataclass
-class Passes:
-    """Rows sent through the model. A gradient is one pass of each kind."""
-
-    forward: int = 0
-    backward: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.forward + self.backward
 
 
 def _explain(error: Exception) -> None:
@@ -217,6 +206,7 @@ class Engine:
         return output
 
     def _call(self, x: Tensor) -> Tensor:
+        before_call(self.passes)
         x = x if self.normalization is None else self.normalization(x)
         self.measure(x)
         # Some models normalise their input in place. They get a copy, as does any model at first.

@@ -9,6 +9,7 @@ import torch
 
 from torchstress.attacks.search.step import State
 from torchstress.runtime.engine import Engine, Passes
+from torchstress.runtime.meter import before_call
 
 Compute = Callable[[], tuple[State, State]]
 Commit = Callable[[State, State], None]
@@ -40,6 +41,7 @@ class StepGraphs:
             commit(*compute())
             return
         replay_compute, replay_commit, passes = self._replays[size]
+        before_call(self.engine.passes)
         replay_compute()
         replay_commit()
         self.engine.passes.forward += passes.forward

@@ -23,9 +23,9 @@ from torchstress.loading.images import (
     ValueRange,
     as_value_range,
     read_image,
-    read_together,
     stored_pixels,
 )
+from torchstress.runtime.threads import in_threads
 
 IMAGE_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path", "img")
 LABEL_COLUMNS = ("label", "class", "labels", "target", "category", "class_name", "cls", "y")
@@ -125,7 +125,7 @@ class ImageSet(Dataset[Any]):
         return (image, self.targets[position]) if self.labelled else image
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
-        return read_together(self.__getitem__, positions)
+        return in_threads(self.__getitem__, positions)
 
     @cached_property
     def source_fingerprint(self) -> str:
@@ -139,7 +139,7 @@ class ImageSet(Dataset[Any]):
             return hashlib.sha256(content).digest() + label.encode()
 
         try:
-            return hashlib.sha256(b"".join(read_together(digest, self._rows))).hexdigest()
+            return hashlib.sha256(b"".join(in_threads(digest, self._rows))).hexdigest()
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Replace or remove that file.") from error
 
@@ -156,7 +156,7 @@ class ImageSet(Dataset[Any]):
         if not self._first.is_floating_point():
             return []
         positions = spread([""] * len(self), _FILES_TO_JUDGE)
-        read_together(self._read, positions)  # names a damaged file
+        in_threads(self._read, positions)  # names a damaged file
         files = (self._listing.locate(self._rows[position]) for position in positions)
         return check_range([np.asarray(stored_pixels(file, self.bands)) for file in files], self.value_range)
 

@@ -18,7 +18,8 @@ from torchstress.loading.data.folders import SUFFIXES, list_folder
 from torchstress.loading.data.image_set import ImageSet, Listing, spread
 from torchstress.loading.data.map_files import map_size, read_depth, read_mask
 from torchstress.loading.encodings import composed, decode_text
-from torchstress.loading.images import Preprocess, plain, read_together
+from torchstress.loading.images import Preprocess, plain
+from torchstress.runtime.threads import in_threads
 from torchstress.tasks.maps import PADDING
 
 _IMAGES = ("jpegimages", "images", "image", "imgs", "img", "img_dir", "rgb")
@@ -84,11 +85,11 @@ class MapSet(ImageSet):
     def __init__(self, listing: Listing, files: list[Path], preprocess: Preprocess, **options: Any) -> None:
         super().__init__(listing, preprocess if preprocess.crop is None else plain(preprocess), **options)
         self.labelled, self._files = True, [files[row] for row in self._rows]
-        shapes = read_together(self._shapes, range(len(self)))
+        shapes = in_threads(self._shapes, range(len(self)))
         self._canvas = self.preprocess.size if preprocess.crop else np.max([own for _, own in shapes], 0).tolist()
         firsts = {size: position for position, (size, _) in enumerate(shapes)}
         if self.preprocess.size is None:
-            sized = dict(zip(firsts, read_together(self._size, list(firsts.values())), strict=True))
+            sized = dict(zip(firsts, in_threads(self._size, list(firsts.values())), strict=True))
             self.sizes = [sized[size] for size, _ in shapes]
 
     def _size(self, position: int) -> tuple[int, ...]:
@@ -122,7 +123,7 @@ class MapSet(ImageSet):
     @cached_property
     def source_fingerprint(self) -> str:
         """A hash of the bytes of the images and of their maps."""
-        maps = read_together(lambda place: hashlib.sha256(self._files[place].read_bytes()).digest(), range(len(self)))
+        maps = in_threads(lambda place: hashlib.sha256(self._files[place].read_bytes()).digest(), range(len(self)))
         return hashlib.sha256(super().source_fingerprint.encode() + b"".join(maps)).hexdigest()
 
 
@@ -155,14 +156,14 @@ class MaskSet(MapSet):
             check_class_count(classes, self._n_classes)
         self.class_names = classes
         judged = [self._files[place] for place in spread([""] * len(self), _FILES_TO_JUDGE)]
-        seen = set().union(*read_together(lambda at: np.unique(read_mask(judged[at])).tolist(), range(len(judged))))
+        seen = set().union(*in_threads(lambda at: np.unique(read_mask(judged[at])).tolist(), range(len(judged))))
         self._is_black_and_white = 255 in seen and seen <= {0, 255}
         if self._is_black_and_white and self._n_classes not in (None, 2):
             raise InputError(
                 f"{judged[0]} and the other masks hold only 0 and 255, and the model has {self._n_classes} classes. "
                 "Give the objects the number of their class."
             )
-        read_together(lambda at: self._values(judged[at]).size, range(len(judged)))
+        in_threads(lambda at: self._values(judged[at]).size, range(len(judged)))
 
     def _values(self, file: Path) -> np.ndarray:
         stored = read_mask(file)

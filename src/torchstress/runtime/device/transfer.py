@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from torchstress.core.records import digest, tensor_bytes
+from torchstress.runtime.threads import in_threads
 
 Item = TypeVar("Item")
 
@@ -35,17 +36,22 @@ def samples_digest(span: range, x: Tensor, y: Tensor | None) -> str:
 
     A large image has one digest as uint8 and as those values divided by 255.
     """
+    assert len(x) == len(span)
     x, large = x.detach().cpu(), are_large_images(x)
     labels = [None] * len(span) if y is None else _target_texts(y)
-    shape, digests = list(x.shape[1:]), []
-    for row, position, label in zip(map(_as_pixels, x) if large else x, span, labels, strict=True):
+    shape, rows = list(x.shape[1:]), x.unbind()
+
+    def hashed(place: int) -> str:
+        row = _as_pixels(rows[place]) if large else rows[place]
         as_pixels = large and row.dtype == torch.uint8
-        # BLAKE2 is quick on any processor; SHA-256 is what version 0.1 stored.
+        # Stored results are paired by these hashes, so a quicker one cannot take their place.
         hasher = hashlib.blake2b(digest_size=32) if as_pixels else hashlib.sha256()
-        hasher.update(f"{row.dtype}{shape}:{position}:{label}:".encode())
+        hasher.update(f"{row.dtype}{shape}:{span[place]}:{labels[place]}:".encode())
         hasher.update(tensor_bytes(row))
-        digests.append(hasher.hexdigest() + PIXELS * as_pixels)
-    return add_digests(digests)
+        return hasher.hexdigest() + PIXELS * as_pixels
+
+    places = range(len(span))
+    return add_digests(in_threads(hashed, places) if large and are_pixels(x) else map(hashed, places))
 
 
 def _target_texts(y: Tensor) -> list[object]:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
-from torchstress.loading.images import Preprocess, plain, read_together
+from torchstress.loading.images import Preprocess, plain
 from torchstress.loading.robustbench_zoo import PREPROCESSINGS
 from torchstress.loading.zoo_package import package_folder
+from torchstress.runtime.threads import in_threads
 
 _SIZES_READ = 64
 
@@ -82,7 +83,7 @@ class ListedImages(Dataset[Tensor]):
             raise InputError(f"Cannot use the image {self.files[index]}: {error}. Restore that file.") from error
 
     def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
-        return read_together(self.__getitem__, indices)
+        return in_threads(self.__getitem__, indices)
 
     def _padded(self, image: Image.Image) -> Image.Image:
         """A bare crop pads a smaller image with black, as torchvision's does."""

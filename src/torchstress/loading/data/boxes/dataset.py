@@ -16,8 +16,9 @@ from torchstress.core.checks import as_images
 from torchstress.core.errors import InputError
 from torchstress.core.text import some
 from torchstress.loading.data.image_set import ImageSet, Listing, spread
-from torchstress.loading.images import Preprocess, read_together
+from torchstress.loading.images import Preprocess
 from torchstress.runtime.engine import Engine, Model
+from torchstress.runtime.threads import in_threads
 from torchstress.tasks.detection.boxes import MOST_CLASSES
 from torchstress.tasks.detection.task import Detection, other_classes
 
@@ -63,7 +64,7 @@ class BoxImages(ImageSet):
         super().__init__(Listing(ids, files.__getitem__, None, root=root), preprocess, **options)
         self.labelled, self.class_names, self._annotations = True, names, annotations
         self.is_named = bool(annotations.names)
-        self.sizes = read_together(self._size, self._rows)
+        self.sizes = in_threads(self._size, self._rows)
         self.targets = []
         for row, (height, width) in zip(self._rows, self.sizes, strict=True):
             scale = [width, height, width, height, 1, 1, width * height] if annotations.sizes is None else 1
