@@ -27,7 +27,7 @@ def test_ranks_wait_for_one_another_longer_than_the_callers_group_would(pytestco
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, env=environment, timeout=300)
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real="NCCL")
 @pytest.mark.parametrize("group", ["ours", "callers"])
 def test_nccl_gives_one_process_verdicts_and_each_rank_keeps_to_its_card(pytestconfig, group):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={min(2, torch.cuda.device_count())}"]

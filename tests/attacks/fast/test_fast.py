@@ -249,7 +249,14 @@ def test_the_masked_mnist_model(shared_data):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"precision": "float16", "channels_last": True}, {"compile": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"precision": "float16", "channels_last": True},
+        pytest.param({"compile": True}, marks=pytest.mark.cuda(real="torch.compile")),
+    ],
+)
 def test_cuda_agrees_with_the_cpu(options):
     model, x, y = classified(64)
     expected = Fast(EPS)(model, x, y).robust

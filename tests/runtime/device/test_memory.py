@@ -101,7 +101,7 @@ def test_a_sweep_in_measured_chunks_gives_the_same_verdicts(monkeypatch):
     assert calls.sizes.count(max(calls.sizes)) > 4
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(memory=2**28)
 def test_a_full_chunk_of_a_wide_network_fits_and_uses_the_card():
     blocks = (layer for _ in range(12) for layer in (nn.Conv2d(160, 160, 3, padding=1), nn.BatchNorm2d(160), nn.SiLU()))
     model = nn.Sequential(nn.Conv2d(3, 160, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()).cuda()
