@@ -108,6 +108,17 @@ class Task:
         """
         return y
 
+    def for_targets(self, y: Tensor) -> Self:
+        """Read from a shard's targets, once, what the methods that run on every batch may not read.
+
+        Args:
+            y: The targets `[B, ...]`.
+
+        Returns:
+            The task with which those targets, moved or not, are scored. By default this one.
+        """
+        return self
+
     def moved(self, y: Tensor, geometry: Tensor, size: tuple[int, int]) -> Tensor:
         """The targets of images that a transform has moved. `metric` gets the unmoved ones.
 
@@ -154,7 +165,10 @@ class Task:
         Returns:
             Bool `[B]`.
         """
-        return outputs.reshape(len(outputs), -1).isfinite().all(1)
+        flat = outputs.reshape(len(outputs), -1)
+        if flat.is_floating_point() and flat.shape[1] > 2:  # NaN spreads to the extremes, and those take no mask
+            flat = torch.stack([flat.amin(1), flat.amax(1)], 1)
+        return flat.isfinite().all(1)
 
     def comparable(self, outputs: Tensor) -> Tensor:
         """What the model checks compare, to tell whether a sample's output depends on its batch.

@@ -3,16 +3,35 @@
 Maps of several sizes share one tensor: each fills its top left corner, and the rest holds `PADDING`.
 """
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from torchstress.tasks.base import SummedTask
 from torchstress.tasks.moving import move_maps
+from torchstress.tasks.resizing import bilinear
 
 PADDING = -32768
 _PIECE_ELEMENTS = 2**24
+
+
+class MapTask(SummedTask):
+    """A task whose targets may be maps."""
+
+    _unpadded = False
+
+    def for_targets(self, y: Tensor) -> Self:
+        task = copy.copy(self)
+        task._unpadded = y.ndim == 3 and _are_unpadded(y)
+        return task
+
+
+def _are_unpadded(y: Tensor) -> bool:
+    return bool((y[:, -1, -1] != PADDING).all())
 
 
 def own_sizes(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,23 +39,14 @@ def own_sizes(y: Tensor) -> tuple[Tensor, Tensor]:
     return (y[:, :, 0] != PADDING).sum(1), (y[:, 0] != PADDING).sum(1)
 
 
-def resized(outputs: Tensor, y: Tensor) -> Tensor:
+def resized(outputs: Tensor, y: Tensor, unpadded: bool = False) -> Tensor:
     """`outputs` `[B, C, h, w]` at the size of each of the maps `y` `[B, H, W]`: bilinear, with corners not aligned.
 
-    As two matrix products, since `interpolate` takes one size for all rows, and its gradient does not repeat on CUDA.
+    Only a CPU can see without waiting that the maps are `unpadded`.
     """
-    down, across = (
-        _bilinear(source, own, padded).to(outputs.dtype)[:, None]
-        for source, own, padded in zip(outputs.shape[2:], own_sizes(y), y.shape[1:], strict=True)
-    )
-    return down @ (outputs @ across.mT)
-
-
-def _bilinear(source: int, own: Tensor, padded: int) -> Tensor:
-    """`[B, padded, source]`: the weight of each source pixel."""
-    centres = torch.arange(padded, device=own.device) + 0.5
-    place = (centres * (source / own.clamp_min(1))[:, None] - 0.5).clamp(0, source - 1)
-    return (1 - (place[..., None] - torch.arange(source, device=own.device)).abs()).clamp_min(0)
+    if outputs.shape[2:] == y.shape[1:] and (unpadded or (y.device.type == "cpu" and _are_unpadded(y))):
+        return outputs
+    return bilinear(outputs, *own_sizes(y), y.shape[1:])
 
 
 def moved(y: Tensor, geometry: Tensor, size: tuple[int, int], fill: float) -> Tensor:
@@ -48,18 +58,29 @@ def moved(y: Tensor, geometry: Tensor, size: tuple[int, int], fill: float) -> Te
     return inside.masked_fill(padding, PADDING)
 
 
-def in_pieces(measure: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, y: Tensor) -> Tensor:
-    """`measure(outputs, y)`, a few rows at a time: at the maps' size, a batch of outputs can be very large."""
+def pieces(outputs: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Outputs and their maps, a few rows at a time: at the maps' size, a batch of outputs can be very large."""
     rows = max(1, _PIECE_ELEMENTS // (outputs.shape[1] * y.shape[1:].numel()))
-    return torch.cat([measure(*piece) for piece in zip(outputs.split(rows), y.split(rows), strict=True)])
+    if len(y) <= rows:  # the gradient of a split is a copy
+        return iter([(outputs, y)])
+    return zip(outputs.split(rows), y.split(rows), strict=True)
+
+
+def in_pieces(measure: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, y: Tensor) -> Tensor:
+    return torch.cat([measure(*piece) for piece in pieces(outputs, y)])
 
 
 def checksum(y: Tensor) -> Tensor:
-    """int64 `[B]`, which tells maps `[B, H, W]` apart, whatever their padding."""
-    down, across = (torch.arange(size, device=y.device) for size in y.shape[1:])
-    weight = (down[:, None] * 251 + across) % 509 + 1
-    whole = (row.float().view(torch.int32) if y.is_floating_point() else row + 1 for row in y.nan_to_num(-1))
-    return torch.stack([(row * weight * (own != PADDING)).sum() for row, own in zip(whole, y, strict=True)])
+    """int64 `[B]`, which tells maps `[B, H, W]` apart, whatever their padding. Stored results are paired by it."""
+    # The weight at (row, column) is (251 * row + column) % 509 + 1.
+    cycle = torch.arange(1, 510, dtype=torch.int32, device=y.device).repeat((251 * y.shape[1] + y.shape[2]) // 509 + 1)
+    weight = cycle.as_strided(y.shape[1:], (251, 1))
+
+    def terms(row: Tensor) -> Tensor:
+        whole = row.nan_to_num(-1).float().view(torch.int32).long() if row.is_floating_point() else (row + 1).int()
+        return whole.mul_(weight).masked_fill_(row == PADDING, 0)
+
+    return torch.stack([terms(row).sum() for row in y])
 
 
 @cache

@@ -10,10 +10,9 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.rows import working_dtype
 from torchstress.tasks import maps
-from torchstress.tasks.base import SummedTask
 
 
-class Regression(SummedTask):
+class Regression(maps.MapTask):
     """Outputs against targets `[N]`, `[N, values]` or maps `[N, H, W]`. A target that is NaN is not scored.
 
     "mae" and "rmse" are over all scored values together. An output map is resized bilinearly to its target.
@@ -56,7 +55,7 @@ class Regression(SummedTask):
         """The errors and the targets `[B, values]`, both 0 where nothing is scored, and how many are `[B]`."""
         outputs, scored = outputs.to(working_dtype(outputs)), ~y.isnan()
         if y.ndim == 3:
-            outputs = maps.resized(outputs if outputs.ndim == 4 else outputs[:, None], y)
+            outputs = maps.resized(outputs if outputs.ndim == 4 else outputs[:, None], y, self._unpadded)
             scored = scored & (y != maps.PADDING)
         y, scored = y.where(scored, 0).reshape(len(y), -1), scored.reshape(len(y), -1)
         return (outputs.reshape(len(y), -1) - y) * scored, y, scored.sum(1)
@@ -67,12 +66,21 @@ class Regression(SummedTask):
 
     def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
         error, y, count = self._errors(outputs, y)
-        return error.abs().sum(1) <= (y.abs().sum(1) / 4 if self.tolerance is None else self.tolerance * count)
+        return self._verdict(error.abs().sum(1), y, count)
+
+    def _verdict(self, absolute: Tensor, y: Tensor, count: Tensor) -> Tensor:
+        return absolute <= (y.abs().sum(1) / 4 if self.tolerance is None else self.tolerance * count)
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        error, _, count = self._errors(outputs, y)
-        sums = torch.stack([error.abs().sum(1), error.square().sum(1), count], 1)
-        return {**super().statistics(outputs, y), "errors": sums}
+        error, scored, count = self._errors(outputs, y)
+        absolute, kind = error.abs().sum(1), type(self)
+        return {
+            "correct": self._verdict(absolute, scored, count)
+            if kind.correct is Regression.correct
+            else self.correct(outputs, y),
+            "loss": absolute / count.clamp_min(1) if kind.loss is Regression.loss else self.loss(outputs, y),
+            "errors": torch.stack([absolute, error.square().sum(1), count], 1),
+        }
 
     def _from_sums(self, name: str, sums: Tensor) -> Tensor:
         return sums[..., 0] / sums[..., 2] if name == "mae" else (sums[..., 1] / sums[..., 2]).sqrt()

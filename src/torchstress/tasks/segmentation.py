@@ -1,10 +1,12 @@
 """Semantic segmentation: logits `[B, classes, h, w]` against masks `[B, H, W]`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.core import checks
@@ -12,13 +14,13 @@ from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
 from torchstress.core.text import percent
 from torchstress.tasks import maps
-from torchstress.tasks.base import SummedTask
 from torchstress.tasks.probabilities import probability_form
 
 _FEWEST_IMAGES = 5
+_BAND_ELEMENTS = 2**21  # on a CPU, larger temporaries leave the cache and are paged in anew
 
 
-class Segmentation(SummedTask):
+class Segmentation(maps.MapTask):
     """Each pixel has a class. Logits are resized bilinearly to the mask, and scored there.
 
     "miou" is the mean IoU of the classes that occur in the masks, from the pixels of all images together.
@@ -67,30 +69,35 @@ class Segmentation(SummedTask):
     def moved(self, y: Tensor, geometry: Tensor, size: tuple[int, int]) -> Tensor:
         return maps.moved(y, geometry, size, self.ignore)
 
+    def _summed_over_pixels(self, outputs: Tensor, y: Tensor, *measures: Callable[..., Tensor]) -> list[Tensor]:
+        """Each `measure(logits, labels, labelled)` `[B, ...]`, from one resizing."""
+
+        def of_piece(outputs: Tensor, y: Tensor) -> list[Tensor]:
+            bands = _bands(*pixel_logits(outputs, y, self._unpadded), is_labelled(y, self.ignore)[:, None])
+            found = [[measure(*band) for measure in measures] for band in bands]
+            return [reduce(torch.add, parts) for parts in zip(*found, strict=True)]
+
+        found = [of_piece(*piece) for piece in maps.pieces(outputs, y)]
+        return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        # The mean Jensen-Shannon divergence (Croce et al., 2024). Unlike cross-entropy, it leaves wrong pixels be.
-        logits, labels = pixel_logits(outputs, y)
-        log_p = logits.log_softmax(1).gather(1, labels)[:, 0].clamp_min(-80)
-        p, labelled = log_p.exp(), is_labelled(y, self.ignore)
-        divergence = math.log(2) + (p * log_p - (1 + p) * p.log1p()) / 2
-        return (divergence * labelled).sum((1, 2)) / labelled.sum((1, 2)).clamp_min(1)
+        (divergence,) = self._summed_over_pixels(outputs, y, _divergence)
+        return divergence / is_labelled(y, self.ignore).sum((1, 2)).clamp_min(1)
 
     def _pixels(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """`[B, 3, classes]`: for each class the pixels that are right, that are predicted, and that are labelled so."""
-        logits, labels = pixel_logits(outputs.detach(), y)
-        prediction, labels, labelled = logits.max(1).indices, labels[:, 0], is_labelled(y, self.ignore)
-        parts = (labels, labelled & (prediction == labels)), (prediction, labelled), (labels, labelled)
-        return torch.stack([class_counts(*part, logits.shape[1]) for part in parts], 1)
+        return self._summed_over_pixels(outputs.detach(), y, _pixel_counts)[0]
 
     def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return self._verdict(maps.in_pieces(self._pixels, outputs, y))
+        return self._verdict(self._pixels(outputs, y))
 
     def _verdict(self, pixels: Tensor) -> Tensor:
         return ~(class_iou(pixels.float()).nanmean(-1) < self.threshold)
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        pixels = maps.in_pieces(self._pixels, outputs, y)
-        return {"correct": self._verdict(pixels), "loss": maps.in_pieces(self.loss, outputs, y), "pixels": pixels}
+        pixels, divergence = self._summed_over_pixels(outputs, y, _pixel_counts, _divergence)
+        has_own_loss = type(self).loss is not Segmentation.loss
+        loss = self.loss(outputs, y) if has_own_loss else divergence / pixels[:, 2].sum(1).clamp_min(1)
+        return {"correct": self._verdict(pixels), "loss": loss, "pixels": pixels}
 
     def _from_sums(self, name: str, sums: Tensor) -> Tensor:
         if name == "miou":
@@ -143,7 +150,7 @@ class Segmentation(SummedTask):
 
     def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
         iou = float(class_iou(self._pixels(output[None], y[None]).float()).nanmean())
-        classes = pixel_logits(output[None], torch.zeros_like(image[:1]).short())[0][0].argmax(0)
+        classes = best_classes(pixel_logits(output[None], torch.zeros_like(image[:1]).short())[0])[0, 0]
         colours = maps.palette()[classes % 256].permute(2, 0, 1).float()
         return (0.45 * image.expand(3, -1, -1) + 0.55 * colours).round().byte(), f"mIoU {percent(iou)}"
 
@@ -153,11 +160,42 @@ def is_labelled(y: Tensor, ignore: int) -> Tensor:
     return (y != ignore) & (y != maps.PADDING)
 
 
-def pixel_logits(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def pixel_logits(outputs: Tensor, y: Tensor, unpadded: bool = False) -> tuple[Tensor, Tensor]:
     """The logits `[B, classes, H, W]` at the masks' pixels, and labels `[B, 1, H, W]` that are safe as indices."""
-    logits = maps.resized(outputs, y)
+    logits = maps.resized(outputs, y, unpadded)
     logits = torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
     return logits, y.long().clamp(0, logits.shape[1] - 1)[:, None]
+
+
+def _bands(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Maps `[B, ., H, W]` in bands of lines. Their height does not depend on the batch, so neither does a sum."""
+    lines = max(1, _BAND_ELEMENTS // (logits.shape[1] * logits.shape[3]))
+    if logits.device.type != "cpu" or lines >= logits.shape[2]:
+        return iter([(logits, *beside)])
+    bands = (band.contiguous() for band in logits.split(lines, 2))
+    return zip(bands, *(values.split(lines, 2) for values in beside), strict=True)
+
+
+def best_classes(logits: Tensor) -> Tensor:
+    """`logits.argmax(1, keepdim=True)`. A CPU has no vector code for that, but it has for pooling, 10 times quicker."""
+    if logits.device.type != "cpu":
+        return logits.argmax(1, keepdim=True)
+    pixels = logits.detach().contiguous().flatten(2)[:, :, None].permute(0, 3, 1, 2)  # each as a channel
+    return F.max_pool2d(pixels, (logits.shape[1], 1), return_indices=True)[1].view(len(logits), 1, *logits.shape[2:])
+
+
+def _divergence(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
+    """`[B]`: Jensen and Shannon's, summed (Croce et al., 2024). Unlike cross-entropy, it leaves wrong pixels be."""
+    log_p = logits.log_softmax(1).gather(1, labels).clamp_min(-80)
+    p = log_p.exp()
+    return ((math.log(2) + (p * log_p - (1 + p) * p.log1p()) / 2) * labelled).sum((1, 2, 3))
+
+
+def _pixel_counts(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
+    """`[B, 3, classes]`: for each class the pixels that are right, that are predicted, and that are labelled so."""
+    prediction = best_classes(logits)
+    parts = (labels, labelled & (prediction == labels)), (prediction, labelled), (labels, labelled)
+    return torch.stack([class_counts(*part, logits.shape[1]) for part in parts], 1)
 
 
 def class_counts(classes: Tensor, chosen: Tensor, n_classes: int) -> Tensor:

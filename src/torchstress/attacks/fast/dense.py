@@ -18,7 +18,7 @@ from torchstress.attacks.search.step import Method, State
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 from torchstress.tasks import maps
-from torchstress.tasks.segmentation import Segmentation, class_counts, is_labelled, pixel_logits
+from torchstress.tasks.segmentation import Segmentation, best_classes, class_counts, is_labelled, pixel_logits
 
 _TINY = 1e-30
 
@@ -102,7 +102,7 @@ class _PixelAscent(Method):
 def _margins(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`[B, pixels]` each: the best wrong logit less the true one, the true class, and that wrong class."""
     logits, labels = pixel_logits(outputs, y)
-    rivals = logits.detach().scatter(1, labels, -torch.inf).max(1, keepdim=True).indices
+    rivals = best_classes(logits.detach().scatter(1, labels, -torch.inf))
     wrong, true = logits.gather(1, torch.cat([rivals, labels], 1)).unbind(1)
     return (wrong - true).flatten(1), labels.flatten(1), rivals.flatten(1)
 

@@ -101,7 +101,7 @@ def score_grid(
 
 def measure_columns(engine: Engine, task: Task, columns: Sequence[Column], x: Tensor, y: Tensor, key: Tensor) -> Scores:
     """All columns, the clean one first, with no attack."""
-    grid, findings = Grid(x, key, cells_of(columns)), list[Finding]()
+    grid, findings, task = Grid(x, key, cells_of(columns)), list[Finding](), task.for_targets(y)
 
     def examine(outputs: Tensor, samples: slice) -> None:
         task.check(outputs, y[samples], "on clean input")
@@ -155,7 +155,7 @@ def attack_columns(
     keep_images: bool = False,
 ) -> Scores:
     """The columns as rows of one search, each within its own eps. Only a shard too large for that is split."""
-    grid, n = Grid(x, key, cells_of(columns)), len(x)
+    grid, n, task = Grid(x, key, cells_of(columns)), len(x), task.for_targets(y)
     engine.measure(x)
     eps = torch.cat([torch.as_tensor(column.eps, dtype=x.dtype).cpu().expand(n) for column in columns]).to(x.device)
 
