@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def bilinear(x: Tensor, heights: Tensor, widths: Tensor, frame: tuple[int, ...]) -> Tensor:
-    """`x` `[B, C, h, w]` at `heights` and `widths` `[B]`, in the top left corners of `[B, C, *frame]`. The rest is 0."""
+    """`x` `[B, C, h, w]` at `heights` and `widths` `[B]`, in the top left corners of zeros `[B, C, *frame]`."""
     batch, channels, height, width = x.shape
     columns = _Lines.apply(x.reshape(batch, 1, -1, width).mT, widths, frame[1])
     return _Lines.apply(columns.mT.reshape(batch, channels, height, -1), heights, frame[0])

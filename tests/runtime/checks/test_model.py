@@ -10,9 +10,10 @@ from tests.support.faults import FAULTS, after, before, quantise
 from tests.support.models import Calls, images, small_cnn
 from torchstress.attacks import APGDCE, PGD, HopSkipJump
 from torchstress.loading.normalized import STATISTICS
+from torchstress.runtime.checks.first_layer import FirstLayer
 from torchstress.runtime.checks.input_range import check_input_range
 from torchstress.runtime.checks.model import ModelChecks
-from torchstress.runtime.checks.rows import from_tensors
+from torchstress.runtime.checks.rows import Clean, from_tensors
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.samples import Samples
 from torchstress.tasks.registry import CLASSIFICATION
@@ -117,7 +118,8 @@ def test_a_rescaling_that_only_gives_one_commoner_answer_is_not_tried_on_more_im
     x, y = images(500), torch.arange(500) % 4
     y[:12] = torch.tensor([1, 1, 1, 2, 2, 2, 3, 3, 3, 1, 2, 3])
     with Engine(lambda rows: nn.functional.one_hot((rows.amax((1, 2, 3)) > 2).long(), 4).float()) as engine:
-        outcome = check_input_range(engine, CLASSIFICATION, x[:12], y[:12], engine(x[:12]), from_tensors(x, y))
+        clean = Clean(x[:12], y[:12], outputs := engine(x[:12]), outputs.argmax(1) == y[:12])
+        outcome = check_input_range(engine, CLASSIFICATION, clean, from_tensors(x, y), FirstLayer(engine))
     assert not outcome.failed
     assert engine.passes.total == 3 * 12  # as given, times 255, normalised
 

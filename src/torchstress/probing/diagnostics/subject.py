@@ -11,7 +11,7 @@ from torchstress.core import keys
 from torchstress.core.rows import per_row
 from torchstress.core.threat import Threat
 from torchstress.runtime.checks.gradients import GradientChecks, rounding
-from torchstress.runtime.checks.model import check_outputs, has_failed
+from torchstress.runtime.checks.model import check_outputs, clean_rows, has_failed
 from torchstress.runtime.checks.outcome import Outcome, outcomes_of
 from torchstress.runtime.checks.reach import eps_findings, step_findings
 from torchstress.runtime.checks.repeatability import Observation, observe
@@ -65,7 +65,7 @@ def check_subject(subject: Subject, y: Tensor, draw: Draw, attack: Attack | None
         "probabilities": "The outputs are not those of a softmax or a sigmoid.",
         "saturated-logits": f"The median gap between the top two outputs is {gap:.3g}.",
     }
-    outcomes = check_outputs(engine, task, subject.seen, y[: len(subject.seen.x)], draw)
+    outcomes = check_outputs(engine, task, subject.seen, clean_rows(engine, task, subject.seen, problem.x, y), draw)
     done = {outcome.code for outcome in outcomes}
     outcomes += [outcome for outcome in outcomes_of(task.findings(logits), usual) if outcome.code not in done]
     gradients = GradientChecks(engine, task, subject.threat, eps, problem.x, problem.y, problem.logits, subject.noise)

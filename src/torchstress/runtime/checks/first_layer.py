@@ -1,6 +1,7 @@
 """What a network's first BatchNorm remembers of the scale of its training images."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -10,29 +11,43 @@ from torchstress.runtime.engine import Engine
 _SETTLED_STEPS = 200
 
 
-def variance_ratio(engine: Engine, x: Tensor) -> tuple[float, bool] | None:
-    """Compare `x` with the inputs that the first layers were trained on.
+class FirstLayer:
+    """Notes what the first convolution and BatchNorm meet in passes that are made anyway."""
 
-    Gives the variance that the first BatchNorm meets on `x` over that of training, in its median channel, and
-    whether the first convolution got values in [0, 1]. None, for no pass, if the model has no such trained layers.
-    """
-    modules = [module for network in engine.networks for module in network.modules()]
-    conv, norm = (next((m for m in modules if isinstance(m, kind)), None) for kind in (nn.Conv2d, nn.BatchNorm2d))
-    if conv is None or not isinstance(norm, nn.BatchNorm2d) or (trained := norm.running_var) is None:
-        return None
-    # Old checkpoints do not count their steps.
-    if bool((trained == 1).all()) or 0 < int(norm.num_batches_tracked or 0) < _SETTLED_STEPS:
-        return None
-    ranges: list[Tensor] = []
-    variances: list[Tensor] = []
-    with ExitStack() as stack:
-        stack.enter_context(conv.register_forward_pre_hook(lambda _, given: ranges.extend(torch.aminmax(given[0]))))
-        stack.enter_context(
-            norm.register_forward_pre_hook(lambda _, given: variances.append(given[0].float().var((0, 2, 3))))
+    def __init__(self, engine: Engine) -> None:
+        modules = [module for network in engine.networks for module in network.modules()]
+        self._conv = next((module for module in modules if isinstance(module, nn.Conv2d)), None)
+        self._norm = next((module for module in modules if isinstance(module, nn.BatchNorm2d)), None)
+        self._ranges: list[Tensor] = []
+        self._variances: list[Tensor] = []
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        if self._conv is None or self._norm is None:
+            yield
+            return
+        with self._conv.register_forward_pre_hook(self._range), self._norm.register_forward_pre_hook(self._variance):
+            yield
+
+    def _range(self, _: nn.Module, given: tuple[Tensor, ...]) -> None:
+        self._ranges.extend(bound for x in given[:1] if x.is_floating_point() for bound in torch.aminmax(x.detach()))
+
+    def _variance(self, _: nn.Module, given: tuple[Tensor, ...]) -> None:
+        self._variances.extend(
+            x.detach().float().var((0, 2, 3), correction=0) for x in given[:1] if x.is_floating_point()
         )
-        engine.outputs(x)
-    if not (ranges and variances):
-        return None
-    alive = trained > 1e-3 * trained.max()
-    ratio = torch.stack(variances).mean(0)[alive] / trained[alive]
-    return float(ratio.median()), all(-1e-3 <= float(value) <= 1.001 for value in ranges)
+
+    def variance_ratio(self) -> tuple[float, bool] | None:
+        """Compare the noted inputs with those that the first layers were trained on.
+
+        Gives the variance that the first BatchNorm met over that of training, in its median channel, and whether the
+        first convolution got values in [0, 1]. None if the model has no such trained layers.
+        """
+        if self._norm is None or (trained := self._norm.running_var) is None or not (self._ranges and self._variances):
+            return None
+        # Old checkpoints do not count their steps.
+        if bool((trained == 1).all()) or 0 < int(self._norm.num_batches_tracked or 0) < _SETTLED_STEPS:
+            return None
+        alive = trained > 1e-3 * trained.max()
+        ratio = torch.stack(self._variances).mean(0)[alive] / trained[alive]
+        return float(ratio.median()), all(-1e-3 <= float(value) <= 1.001 for value in self._ranges)

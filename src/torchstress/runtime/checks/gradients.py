@@ -1,7 +1,9 @@
 """Whether a model's gradients can guide an attack."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torchstress.core.errors import ResourceError
 from torchstress.core.rows import along
 from torchstress.core.threat import Threat
 from torchstress.runtime.checks.outcome import Outcome, judged
-from torchstress.runtime.checks.repeatability import resolution
+from torchstress.runtime.checks.rounding import resolution
 from torchstress.runtime.engine import Engine, NoGradientError, is_out_of_memory
 from torchstress.tasks.base import Task
 
@@ -47,7 +49,7 @@ class GradientChecks:
         if not bool(gradient.isfinite().all()):
             return False
         ends = self.threat.clip(points + self.threat.direction(gradient) * (self.eps / 32))
-        rise = self.task.loss(self.engine.outputs(ends), self.y[rows]) - value
+        rise = self._loss(rows, lambda part: ends[part]) - value
         ratio = rise / (gradient * (ends - points)).flatten(1).sum(1)
         return bool(((ratio > 0.2) & (ratio < 2)).all())
 
@@ -56,6 +58,7 @@ class GradientChecks:
         rows, points = self._probes(max(len(self.x), _FEWEST_PROBES))
         try:
             clean, clean_value = self._gradient(self.x, rows[: len(self.x)])
+            clean = _largest(clean)
         except (NoGradientError, RuntimeError) as error:
             if is_out_of_memory(error) or isinstance(error, ResourceError):
                 raise
@@ -65,7 +68,7 @@ class GradientChecks:
             seen = f"The model has no gradient, so no gradient attack can run: {cause}"
             return [Outcome("no-gradients", "failed", seen, f"{BPDA_MEND} Or use a black-box attack.")]
         gradient, value = self._gradient(points, rows)
-        largest = torch.stack([clean[rows], gradient]).flatten(2).abs().amax(2)
+        largest = torch.stack([clean[rows], _largest(gradient)])
         n, non_finite = len(rows), int((~largest.isfinite()).any(0).sum())
         zero = (largest == 0).all(0)
         # Dead units also give a zero gradient here and there, but then the output is constant too: nothing is hidden.
@@ -122,9 +125,13 @@ class GradientChecks:
     def _without_gradient(self, low: float, high: float, inset: float) -> tuple[list[Tensor], Tensor]:
         """With the values near a bound put `inset` from it: the masks of those with no gradient, and its size."""
         margin = min(self.eps, (high - low) / 8)
-        near = torch.stack([self.x <= low + margin, self.x >= high - margin])
-        rows = near.flatten(2).sum(2).argmax(1)  # for each bound, the row with the most values near it
-        near = near[:, rows]
+
+        def close(x: Tensor) -> Tensor:
+            return torch.stack([x <= low + margin, x >= high - margin])
+
+        # For each bound, the row with the most values near it.
+        rows = torch.stack([close(row).reshape(2, -1).sum(1) for row in self.x]).argmax(0)
+        near = close(self.x[rows])
         points = self.x[rows].masked_fill(near[0], low + inset).masked_fill(near[1], high - inset)
         size = self._gradient(points, rows)[0].abs()
         return [side for side in near if bool(side.any()) and not bool(size[side].any())], size
@@ -133,8 +140,16 @@ class GradientChecks:
         """Indices of rows, and a random point within eps of each."""
         index = torch.arange(count, device=self.x.device)
         rows = index % len(self.x)
-        key = keys.fold(keys.content_key(self.x[rows], self.engine.seed), "probe", index)
-        return rows, self.threat.random_point(self.x[rows], self.x.new_full((count,), self.eps), key)
+        key = keys.fold(keys.content_key(self.x, self.engine.seed)[rows], "probe", index)
+        eps = self.x.new_full((count,), self.eps)
+        return rows, self._map(count, lambda part: self.threat.random_point(self.x[rows[part]], eps[part], key[part]))
+
+    def _map(self, count: int, compute: Callable[[slice], Tensor]) -> Tensor:
+        return self.engine.map(count, compute, self.x.shape[1:].numel())
+
+    def _loss(self, rows: Tensor, points: Callable[[slice], Tensor]) -> Tensor:
+        """At points near the samples `rows`, which are made one chunk at a time."""
+        return self._map(len(rows), lambda part: self.task.loss(self.engine(points(part)), self.y[rows[part]]))
 
     def _gradient(self, points: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
         y = self.y[rows]
@@ -142,15 +157,20 @@ class GradientChecks:
 
     def _direction(self, rows: Tensor, points: Tensor, gradient: Tensor) -> Outcome:
         """Is the loss higher a step along the gradient than a step against it? Attacks use only its direction."""
-        code, threat, y = "misleading-gradients", self.threat, self.y[rows.repeat(2)]
+        code, threat = "misleading-gradients", self.threat
         floor = self.noise + rounding(self.engine, self.outputs)[rows]
         # Lengths differ between probes, or they would all meet the same phase of a periodic ripple.
         length = self.eps * torch.linspace(0.5, 1, len(points), device=points.device)
-        step = threat.direction(gradient.nan_to_num(0.0, 0.0, 0.0)) * along(length, points)
+        both = torch.arange(len(points), device=points.device).repeat(2)
+
+        def ends(scale: float, part: slice) -> Tensor:
+            direction = threat.direction(gradient[both[part]].nan_to_num_(0.0, 0.0, 0.0))
+            step = direction * along(torch.cat([length, -length])[part], points)
+            return threat.clip(points[both[part]] + scale * step)
+
         trials = []
-        for scale in _SCALES if bool(step.any()) else ():
-            ends = threat.clip(torch.cat([points + scale * step, points - scale * step]))
-            ahead, behind = self.task.loss(self.engine.outputs(ends), y).chunk(2)
+        for scale in _SCALES if bool(gradient.any()) else ():
+            ahead, behind = self._loss(rows[both], partial(ends, scale)).chunk(2)
             rose, fell = int((ahead - behind > floor).sum()), int((behind - ahead > floor).sum())
             if rose + fell >= _FEWEST_PROBES * 3 // 4:
                 trials.append((rose / (rose + fell), rose, rose + fell))
@@ -167,6 +187,11 @@ class GradientChecks:
             "Find the part that is detached, jagged or has a wrong backward pass, and give it a smooth surrogate with "
             "torchstress.attacks.BPDA.",
         )
+
+
+def _largest(gradient: Tensor) -> Tensor:
+    flat = gradient.flatten(1)
+    return flat.amax(1).maximum(-flat.amin(1))
 
 
 def rounding(engine: Engine, outputs: Tensor) -> Tensor:

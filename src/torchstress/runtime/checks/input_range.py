@@ -1,6 +1,6 @@
 """Whether the images are on the scale that the model was trained for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchstress.core.errors import ResourceError
 from torchstress.core.stats import binomial_cdf
-from torchstress.runtime.checks.first_layer import variance_ratio
+from torchstress.runtime.checks.first_layer import FirstLayer
 from torchstress.runtime.checks.outcome import Outcome
-from torchstress.runtime.checks.rows import Draw, larger
+from torchstress.runtime.checks.rounding import condensed
+from torchstress.runtime.checks.rows import Clean, Draw, larger, measured
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
 
@@ -31,11 +32,12 @@ class Rescaling(NamedTuple):
     mend: str
 
 
-def check_input_range(engine: Engine, task: Task, x: Tensor, y: Tensor, outputs: Tensor, draw: Draw) -> Outcome:
-    """Is the model more accurate on the images `x` when they are rescaled as models commonly want them?
+def check_input_range(engine: Engine, task: Task, clean: Clean, draw: Draw, first_layer: FirstLayer) -> Outcome:
+    """Is the model more accurate on the `clean` images when they are rescaled as models commonly want them?
 
     A rescaling is tried only if the model makes mistakes, and on more images only while it leads.
     """
+    x, y, _, correct = clean
     if x.ndim != 4:
         return Outcome(CODE, "passed", "The inputs are not images, so they have no usual scale.")
     low, high = torch.stack(torch.aminmax(x)).tolist()
@@ -46,12 +48,11 @@ def check_input_range(engine: Engine, task: Task, x: Tensor, y: Tensor, outputs:
             f"No pixel is brighter than {high:.2g}, as if the images had been divided by 255 twice.",
             "Divide once. ToTensor() has done it already, and uint8 images need no division.",
         )
-    correct = task.correct(outputs, y)
     if len(x) >= FEWEST_ROWS and int((~correct).sum()) > 1:
         for rescaling in _rescalings(x, low, high, is_lost=float(correct.float().mean()) <= 0.5):
             if evidence := _evidence(engine, task, rescaling, x, y, correct, draw):
                 return Outcome(CODE, "failed", evidence, rescaling.mend)
-    if len(x) >= FEWEST_ROWS and low >= -1e-3 and high <= 1.001 and (evidence := _unnormalised(engine, x)):
+    if len(x) >= FEWEST_ROWS and low >= -1e-3 and high <= 1.001 and (evidence := _unnormalised(engine, x, first_layer)):
         return Outcome(CODE, "failed", evidence, _NORMALISE)
     return Outcome(CODE, "passed", "No usual rescaling of the images makes the model clearly more accurate.")
 
@@ -74,14 +75,16 @@ def _normalising(x: Tensor) -> Rescaling:
     return Rescaling("normalised", lambda rows: (rows - mean) / std, _NORMALISE)
 
 
-def _unnormalised(engine: Engine, x: Tensor) -> str:
+def _unnormalised(engine: Engine, x: Tensor, first_layer: FirstLayer) -> str:
     """A strong model loses only a few points without its normalisation, which takes hundreds of images to show."""
-    x = x[:FEWEST_ROWS]
-    ratio, is_raw = variance_ratio(engine, x) or (1.0, False)
+    x, again = x[:FEWEST_ROWS], FirstLayer(engine)
+    ratio, is_raw = first_layer.variance_ratio() or (1.0, False)
     if not (is_raw and 0 < ratio < 1 / 8):  # normalising multiplies the variance by 15 to 20
         return ""
     with suppress(ValueError, AssertionError):  # a model may check its input's range
-        mended, _ = variance_ratio(engine, _normalising(x).apply(x)) or (0.0, False)
+        with again.noting():
+            measured(engine, _normalising(x).apply(x), lambda outputs, _: outputs.new_zeros(0))
+        mended, _ = again.variance_ratio() or (0.0, False)
         if 1 / 2.5 < mended < 2.5:
             return (
                 f"The first layer gets values in [0, 1], and they vary {1 / ratio:.0f} times less than in training, "
@@ -97,28 +100,47 @@ def _is_still_lost(outputs: Tensor, correct: Tensor) -> bool:
     return int(outputs.argmax(1).bincount().max()) >= 0.75 * len(outputs)
 
 
+def _rescaled(
+    engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, chosen: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]]:
+    """For each chunk of the `chosen` images: the targets, the outputs, the verdicts and the statistics."""
+    for rows in chosen.nonzero()[:, 0].split(engine.chunk_rows(x[0].numel())) if bool(chosen.any()) else ():
+        outputs = engine.outputs(rescaling.apply(x[rows]))
+        statistics = task.statistics(outputs, y[rows])
+        right = statistics["correct"] & task.usable(outputs)
+        if outputs.ndim == 2 and outputs.shape[1] > 1:
+            right &= outputs.amin(1) < outputs.amax(1)  # outputs that underflow to a tie are no answer
+        yield y[rows], condensed(outputs), right, statistics
+
+
 def _evidence(
     engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, correct: Tensor, draw: Draw
 ) -> str:
-    """A sign test on the images that only one of the two scales gets right. Empty if the rescaling does not win."""
+    """A sign test on the images that only one of the two scales gets right. Empty if the rescaling does not win.
+
+    The mistakes come first, and the other images are tried only while the rescaling has not fallen behind.
+    """
     stages = larger(draw, x)
     while True:
         try:
-            outputs = engine.outputs(rescaling.apply(x))
+            parts = list(_rescaled(engine, task, rescaling, x, y, ~correct))
+            won, lost = sum(int(right.sum()) for _, _, right, _ in parts), 0
+            for part in _rescaled(engine, task, rescaling, x, y, correct) if won else ():
+                parts.append(part)
+                if (lost := lost + int((~part[2]).sum())) > won:
+                    break
         except ResourceError:
             raise
         except Exception:  # a model that checks its input's range has answered the question
             return ""
-        other = task.correct(outputs, y) & task.usable(outputs)
-        if outputs.ndim == 2 and outputs.shape[1] > 1:
-            other &= outputs.amin(1) < outputs.amax(1)  # outputs that underflow to a tie are no answer
-        won, lost = int((other & ~correct).sum()), int((correct & ~other).sum())
-        if won < lost or not won or _is_still_lost(outputs, other):
+        if won < lost or not won:
             return ""
+        targets, outputs, other = (torch.cat([part[field] for part in parts]) for field in (0, 1, 2))
+        if _is_still_lost(outputs, other):
+            return ""
+        statistics = {name: torch.cat([part[3][name] for part in parts]) for name in parts[0][3]}
         # Merely answering with a commoner class is no gain.
-        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(
-            task.statistics(outputs, y), y
-        ):
+        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(statistics, targets):
             return (
                 f"The model is right on {int(correct.sum())} of {len(x)} images as given, and on {int(other.sum())} "
                 f"when they are {rescaling.name}."
@@ -126,4 +148,4 @@ def _evidence(
         if (more := next(stages, None)) is None:
             return ""
         x, y = more
-        correct = task.correct(engine.outputs(x), y)
+        correct = measured(engine, x, lambda outputs, rows, y=y: task.correct(outputs, y[rows]))  # type: ignore[misc]

@@ -4,12 +4,14 @@ import torch
 from torch import nn
 
 from torchstress.core.errors import ResourceError
-from torchstress.runtime.checks.repeatability import Observation, differ
+from torchstress.runtime.checks.repeatability import Observation, compared
+from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.device import memory
 from torchstress.runtime.engine import Engine
+from torchstress.tasks.base import Task
 
 
-def quickest_layout(engine: Engine, seen: Observation) -> torch.memory_format:
+def quickest_layout(engine: Engine, task: Task, seen: Observation) -> torch.memory_format:
     """Channels-last for a large convolutional network on a CPU, if that gives the outputs that were `seen`."""
     model, x = engine.model, seen.x[seen.probe]
     is_steady = len(seen.repeats) == 2 and not seen.keeps_state
@@ -18,7 +20,7 @@ def quickest_layout(engine: Engine, seen: Observation) -> torch.memory_format:
     if not (isinstance(model, nn.Module) and any(isinstance(module, nn.Conv2d) for module in model.modules())):
         return torch.contiguous_format
     try:
-        outputs = engine.outputs(x.contiguous(memory_format=torch.channels_last))
+        outputs = compared(engine, task, x.contiguous(memory_format=torch.channels_last))
     except ResourceError:
         raise
     except Exception:  # a model that flattens with .view takes no other layout

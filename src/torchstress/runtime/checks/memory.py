@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torchstress.core.findings import Finding
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
 from torchstress.runtime.checks.model import ModelChecks, unnoticed
-from torchstress.runtime.checks.repeatability import differ
+from torchstress.runtime.checks.repeatability import compared
+from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.checks.rows import MANY_ROWS, from_tensors
 from torchstress.runtime.engine import Engine
 
@@ -59,7 +60,7 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Che
     # By a weight, since the wrapper or lambda around a network is often made anew for each call.
     memory, key = _memory_of(parameters[0] if parameters else engine.model), _set_up(checks, engine, modules, x)
     known = memory.pop(key, None)
-    if known is None or not _still_holds(known, engine, weights, now):
+    if known is None or not _still_holds(known, engine, checks, weights, now):
         seen, findings = checks.behaviour(engine, from_tensors(x, y), len(x))
         known = Checked(findings, weights, now, seen.x[seen.probe], None if len(seen.repeats) > 2 else seen.repeats[0])
         known.inner_bounds = engine.inner_bounds
@@ -109,7 +110,7 @@ def _attributes(modules: list[nn.Module]) -> Iterable[object]:
     return (value for module in modules for value in vars(module).values())
 
 
-def _still_holds(known: Checked, engine: Engine, weights: list[Tensor], now: list[Tensor]) -> bool:
+def _still_holds(known: Checked, engine: Engine, checks: ModelChecks, weights: list[Tensor], now: list[Tensor]) -> bool:
     if [values.shape for values in now] != [values.shape for values in known.latest]:
         return False
     known.is_training = not all(map(torch.equal, now, known.latest))
@@ -121,5 +122,5 @@ def _still_holds(known: Checked, engine: Engine, weights: list[Tensor], now: lis
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
     with unnoticed(engine):
-        before, known.outputs = known.outputs, engine.outputs(known.probe)
+        before, known.outputs = known.outputs, compared(engine, checks.task, known.probe)
     return before is None or (before.shape == known.outputs.shape and not differ(engine, before, known.outputs))

@@ -16,17 +16,19 @@ from torchstress.runtime.checks.layout import quickest_layout
 from torchstress.runtime.checks.outcome import Outcome, findings_of, judged, outcomes_of
 from torchstress.runtime.checks.reach import Attacker, eps_findings, step_findings
 from torchstress.runtime.checks.repeatability import Observation, check_repeatability, is_random, observe, state_kept
-from torchstress.runtime.checks.rows import Draw, from_samples, larger
+from torchstress.runtime.checks.rounding import condensed
+from torchstress.runtime.checks.rows import Clean, Draw, from_samples, larger, measured
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import private_rng, uncompiled
 from torchstress.runtime.samples import Samples
-from torchstress.tasks.base import Task
+from torchstress.tasks.base import Task, overrides
 from torchstress.tasks.chance import chance_findings, may_be_guessing
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.registry import CLASSIFICATION
 
 _ROWS = 12
 _FEWEST_UNLIKE = 4
+_HELD_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class ModelChecks:
             if isinstance(self.task, Classification) and seen.takes_any_batch:
                 findings += _guessing(engine, seen, draw)
             if self.attack is None:
-                engine.layout = quickest_layout(engine, seen)
+                engine.layout = quickest_layout(engine, self.task, seen)
         return findings + self.settings(seen.x)
 
     def settings(self, x: Tensor) -> list[Finding]:
@@ -56,15 +58,17 @@ class ModelChecks:
         return step_findings(self.attack, self.eps) + eps_findings(self.attack.threat, self.eps, x)
 
     def behaviour(self, engine: Engine, draw: Draw, n_samples: int) -> tuple[Observation, list[Finding]]:
-        """On a sound model: 20 passes, 12 more if it makes mistakes on images, and 16 before a gradient attack."""
+        """On a sound model: 14 to 20 passes, up to 12 more for mistakes on images, and 16 before a gradient attack."""
         draw, attack = on_device(engine, draw), self.attack
         with unnoticed(engine):
             x, y = draw(_ROWS)
-            seen = observe(engine, x, min(n_samples, engine.chunk_rows(x[0].numel())))
-            x, y = x[: len(seen.x)], y[: len(seen.x)]
-            outcomes = check_outputs(engine, self.task, seen, y, draw)
+            chunk, footprint = engine.chunk_rows(x[0].numel()), self.task.footprint
+            held = max(2, chunk, len(x) // footprint, _HELD_ELEMENTS // (footprint * x[0].numel()))
+            seen = observe(engine, x[:held], min(n_samples, chunk), self.task)
+            clean = clean_rows(engine, self.task, seen, x, y)
+            x, y, outcomes = clean.x, clean.y, check_outputs(engine, self.task, seen, clean, draw)
             if attack is not None and attack.needs == "gradients" and self.eps > 0 and seen.takes_any_batch:
-                gradients = GradientChecks(engine, self.task, attack.threat, self.eps, x, y, seen.outputs[: len(x)])
+                gradients = GradientChecks(engine, self.task, attack.threat, self.eps, x, y, clean.outputs)
                 # Telling the slope of such a model from its noise takes many passes. `diagnose` spends them.
                 unsteady = is_random(engine, seen) or seen.keeps_state or has_failed(outcomes, "batch-dependent")
                 if not (unsteady or self.on_table or gradients.look_sound()):
@@ -96,27 +100,40 @@ def has_failed(outcomes: list[Outcome], code: str) -> bool:
     return any(outcome.failed and outcome.code == code for outcome in outcomes)
 
 
-def check_outputs(engine: Engine, task: Task, seen: Observation, y: Tensor, draw: Draw) -> list[Outcome]:
-    """The checks that need no gradient. `y` holds the targets of the first rows of `seen`."""
-    x, outputs = seen.x[: len(y)], seen.outputs[: len(y)]
-    task.check(outputs, y, "on clean input")
+def clean_rows(engine: Engine, task: Task, seen: Observation, x: Tensor, y: Tensor) -> Clean:
+    """The verdicts on `x`, whose first rows were `seen`. Of the other rows, no whole outputs are held."""
+    count = min(len(x), len(seen.x))
+    first = seen.outputs[:count]
+    task.check(first, y[:count], "on clean input")
+    parts = [(condensed(first), task.correct(first, y[:count]))]
+    if count < len(x) and seen.takes_any_batch:
+        with state_kept(engine), seen.first_layer.noting():
+            rest = y[count:]
+            parts.append(measured(engine, x[count:], lambda out, rows: (condensed(out), task.correct(out, rest[rows]))))
+    outputs, correct = map(torch.cat, zip(*parts, strict=True))
+    return Clean(x[: len(outputs)], y[: len(outputs)], outputs, correct)
+
+
+def check_outputs(engine: Engine, task: Task, seen: Observation, clean: Clean, draw: Draw) -> list[Outcome]:
+    """The checks that need no gradient."""
     steady = replace(
         seen,
-        outputs=task.comparable(seen.outputs),
+        outputs=task.comparable(seen.outputs) if overrides(task, "comparable") else condensed(seen.outputs),
         repeats=torch.stack([task.comparable(repeat) for repeat in seen.repeats]),
         beside_faded=task.comparable(seen.beside_faded),
         all_faded=task.comparable(seen.all_faded),
     )
-    outcomes = [*check_repeatability(engine, steady), *outcomes_of(task.findings(outputs), {})]
+    outcomes = [*check_repeatability(engine, steady), *outcomes_of(task.findings(seen.outputs[: len(clean.y)]), {})]
     if seen.takes_any_batch:
-        outcomes.append(check_input_range(engine, task, x, y, outputs, draw))
-    return [*outcomes, _check_constant(outputs, y)]
+        outcomes.append(check_input_range(engine, task, clean, draw, seen.first_layer))
+    return [*outcomes, _check_constant(clean.outputs, clean.y)]
 
 
 def _guessing(engine: Engine, seen: Observation, draw: Draw) -> list[Finding]:
     """Known before the run, from as few samples as settle it."""
     x, y = draw(_ROWS)
     prediction, stages = seen.outputs[: len(x)].argmax(1), larger(draw, x)
+    y = y[: len(prediction)]
     while not (findings := chance_findings(prediction, y)) and may_be_guessing(prediction, y):
         if (more := next(stages, None)) is None:
             break

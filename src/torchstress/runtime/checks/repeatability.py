@@ -1,9 +1,10 @@
 """Whether a sample's output is its own: the same on every call, in any batch, whatever came before."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,20 +12,29 @@ from torch import Tensor, nn
 
 from torchstress.core.errors import InputError, ResourceError
 from torchstress.core.text import percent
+from torchstress.runtime.checks.first_layer import FirstLayer
 from torchstress.runtime.checks.outcome import Outcome, judged
+from torchstress.runtime.checks.rounding import TOLERANCE, condensed, differ, relative_change, resolution
+from torchstress.runtime.checks.rows import measured
 from torchstress.runtime.engine import Engine
-from torchstress.runtime.isolation import tensors_kept
+from torchstress.runtime.isolation import private_rng, tensors_kept
+from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.registry import CLASSIFICATION
 
 # A defence that tosses one coin per batch repeats itself this often once in 2,000 runs.
 _REPEATS = 12
+_SEEDED_REPEATS = 4
 _FEWEST_ROWS = 4
-_TOLERANCE, _BATCH_TOLERANCE = 1e-4, 0.05
+_BATCH_TOLERANCE = 0.05
 _STATE_MEND = "Reset the state at the start of forward(), so that each call stands alone."
 
 
 @dataclass(frozen=True)
 class Observation:
-    """The model's `outputs` on the rows `x`, and `repeats` `[calls, ...]` on the batch `x[probe]`."""
+    """The model's `outputs` on the rows `x`, and `repeats` `[calls, ...]` on the batch `x[probe]`.
+
+    All but the `outputs` are as `compared` gives them.
+    """
 
     x: Tensor
     outputs: Tensor
@@ -35,10 +45,10 @@ class Observation:
     all_faded: Tensor
     """The same, with the first row faded too."""
     keeps_state: bool
-
-    @property
-    def takes_any_batch(self) -> bool:
-        return len(self.probe) < len(self.x)
+    draws_matter: bool
+    """Whether a change that could pass for rounding follows the global generators."""
+    takes_any_batch: bool
+    first_layer: FirstLayer
 
 
 def has_eot(model: object) -> bool:
@@ -46,29 +56,13 @@ def has_eot(model: object) -> bool:
     return any(getattr(module, "averages_draws", False) for module in modules)
 
 
-def resolution(engine: Engine, outputs: Tensor) -> float:
-    """The relative rounding step of the model. Outputs give away half precision that is used inside it."""
-    halves = (torch.bfloat16, torch.float16)
-    used = (dtype for dtype in halves if dtype == engine.dtype or torch.equal(outputs.to(dtype).to(outputs), outputs))
-    return torch.finfo(next(used, torch.float32)).eps
+def _kept(task: Task, outputs: Tensor) -> Tensor:
+    return outputs if overrides(task, "comparable") else condensed(outputs)
 
 
-def relative_change(reference: Tensor, other: Tensor) -> float:
-    """The largest change from `reference` to `other`, which may have more leading axes, as a fraction of its range."""
-    reference = reference.float().nan_to_num(0.0, 0.0)
-    # A class that is masked with -1e9 would dwarf everything else.
-    kept = reference >= -100 * reference.max().abs().clamp_min(1)
-    change = (other.float() - reference).nan_to_num(0.0, 0.0, 0.0) * kept
-    values = reference[kept]
-    spread = (values.max() - values.min()).clamp_min(0.1 * values.abs().max()).clamp_min(1e-30)
-    return float(change.abs().max() / spread)
-
-
-def differ(engine: Engine, reference: Tensor, other: Tensor) -> bool:
-    """For outputs on one and the same batch."""
-    # Some accelerator kernels sum in no fixed order, which moves the last bits.
-    rounding = 0.0 if engine.device.type == "cpu" else 4 * resolution(engine, reference)
-    return relative_change(reference, other) > max(_TOLERANCE, rounding)
+def compared(engine: Engine, task: Task, x: Tensor) -> Tensor:
+    """The outputs on `x`, condensed if they are large maps."""
+    return measured(engine, x, lambda outputs, _: _kept(task, outputs))
 
 
 @contextmanager
@@ -80,49 +74,73 @@ def state_kept(engine: Engine) -> Iterator[None]:
         yield
 
 
-def observe(engine: Engine, x: Tensor, usual_batch: int) -> Observation:
-    """Call the model on `x`, and four times on two of its rows; more often only if it may be random.
+def observe(engine: Engine, x: Tensor, usual_batch: int, task: Task = CLASSIFICATION) -> Observation:
+    """Call the model on `x`, and up to four times on two of its rows; more often only if it may be random.
 
     A model that takes no other size of batch gets `usual_batch` rows each time.
     """
-    # Too few rows get company, as they will in a sweep.
-    shares = [1 - 0.2 * copy for copy in range(1, -(-_FEWEST_ROWS // len(x)))]
-    joined = torch.cat([x, *(torch.lerp(x.mean(0) if x.ndim == 2 else x.mean(), x, share) for share in shares)])
-    try:
-        seen, x = _observe(engine, joined, [len(joined) - 1, 0]), joined
-    except InputError:
-        x, order = x[torch.arange(usual_batch, device=x.device) % len(x)], list(range(usual_batch))
-        seen = _observe(engine, x, order[1:] + order[:1])
+    engine.measure(x)
+    if engine.chunk_rows(x[0].numel()) == 1:
+        seen = _observe(engine, task, x, [0, 1][: len(x)], alone=True)
+    else:
+        # Too few rows get company, as they will in a sweep.
+        shares = [1 - 0.2 * copy for copy in range(1, -(-_FEWEST_ROWS // len(x)))]
+        joined = torch.cat([x, *(torch.lerp(x.mean(0) if x.ndim == 2 else x.mean(), x, share) for share in shares)])
+        try:
+            seen = _observe(engine, task, joined, [len(joined) - 1, 0])
+        except InputError:
+            x, order = x[torch.arange(usual_batch, device=x.device) % len(x)], list(range(usual_batch))
+            seen = _observe(engine, task, x, order[1:] + order[:1])
     if seen.keeps_state:
-        _refuse_state_of_rows(engine, x)
+        _refuse_state_of_rows(engine, seen.x)
     return seen
 
 
-def _observe(engine: Engine, x: Tensor, probe: list[int]) -> Observation:
-    before = _generator_states(engine.device)
+def _observe(engine: Engine, task: Task, x: Tensor, probe: list[int], *, alone: bool = False) -> Observation:
+    """Rows that go through the model `alone` have no batch to depend on, and their first pass serves as a repeat."""
+    before, first_layer, call = _generator_states(engine.device), FirstLayer(engine), partial(compared, engine, task)
     with state_kept(engine):
-        outputs = engine.outputs(x)
-    with state_kept(engine):
-        repeats = [engine.outputs(x[probe])]
-        # Rows of one data set have much the same statistics, but those of a sweep's conditions do not.
-        # Each column of a table keeps to its own range: it may hold the indices of an embedding.
-        faded = torch.lerp(x.amin(0) if x.ndim == 2 else x.min(), x[: len(probe)], 0.25)
-        try:
-            beside_faded, all_faded = engine.outputs(torch.cat([x[:1], faded[1:]])), engine.outputs(faded)
-        except ResourceError:
-            raise
-        except Exception:  # a model may accept only certain values, such as whole numbers
-            beside_faded = all_faded = outputs[: len(probe)]
-        repeats.append(engine.outputs(x[probe]))
+        with first_layer.noting():
+            outputs = engine.outputs(x)
+        beside_faded = all_faded = _kept(task, outputs[: len(probe)])
+        repeats = [all_faded, call(x[probe[::-1]]).flip(0)] if alone else []
+    if not alone:
+        with state_kept(engine):
+            repeats.append(call(x[probe]))
+            # Rows of one data set have much the same statistics, but those of a sweep's conditions do not.
+            # Each column of a table keeps to its own range: it may hold the indices of an embedding.
+            faded = torch.lerp(x.amin(0) if x.ndim == 2 else x.min(), x[: len(probe)], 0.25)
+            try:
+                beside_faded, all_faded = call(torch.cat([x[:1], faded[1:]])), call(faded)
+            except ResourceError:
+                raise
+            except Exception:  # a model may accept only certain values, such as whole numbers
+                pass
+            repeats.append(call(x[probe]))
     draws, unequal = _generator_states(engine.device) != before, differ(engine, *repeats)
     keeps_state = False
     if unequal and not draws:
         with state_kept(engine):
-            keeps_state = not differ(engine, repeats[0], engine.outputs(x[probe]))
+            keeps_state = not differ(engine, repeats[0], call(x[probe]))
     if (draws or unequal) and not keeps_state:
         with state_kept(engine):
-            repeats += [engine.outputs(x[probe]) for _ in range(_REPEATS - len(repeats))]
-    return Observation(x, outputs, probe, torch.stack(repeats), beside_faded, all_faded, keeps_state)
+            repeats += [call(x[probe]) for _ in range(_REPEATS - len(repeats))]
+    stacked = torch.stack(repeats)
+    draws_matter = draws and _follows_generators(engine, stacked, partial(call, x[probe]))
+    judgements = keeps_state, draws_matter, alone or len(probe) < len(x)
+    return Observation(x, outputs, probe, stacked, beside_faded, all_faded, *judgements, first_layer)
+
+
+def _follows_generators(engine: Engine, repeats: Tensor, call: Callable[[], Tensor]) -> bool:
+    """Whether `repeats` that differ no more than the device may round them agree far better under one seed."""
+    change = relative_change(repeats[0], repeats)
+    if change <= TOLERANCE or differ(engine, repeats[0], repeats):
+        return False
+    seeded = []
+    for _ in range(_SEEDED_REPEATS):
+        with state_kept(engine), private_rng(engine.device, engine.seed):
+            seeded.append(call())
+    return change > 4 * relative_change(seeded[0], torch.stack(seeded))
 
 
 def _generator_states(device: torch.device) -> tuple[object, ...]:
@@ -145,7 +163,9 @@ def _refuse_state_of_rows(engine: Engine, x: Tensor) -> None:
 
 
 def is_random(engine: Engine, seen: Observation) -> bool:
-    return has_eot(engine.model) or (not seen.keeps_state and differ(engine, seen.repeats[0], seen.repeats))
+    if has_eot(engine.model) or seen.draws_matter:
+        return True
+    return not seen.keeps_state and differ(engine, seen.repeats[0], seen.repeats)
 
 
 def check_repeatability(engine: Engine, seen: Observation) -> list[Outcome]:

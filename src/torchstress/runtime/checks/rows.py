@@ -1,11 +1,13 @@
 """The few samples on which a model is checked."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchstress.core.errors import InputError
+from torchstress.runtime.engine import Chunk, Engine
 from torchstress.runtime.samples import Samples
 
 MANY_ROWS = 48
@@ -15,10 +17,25 @@ Draw = Callable[[int], tuple[Tensor, Tensor]]
 """Gives at most so many samples and their targets. A check asks for more only once it has a suspicion."""
 
 
+class Clean(NamedTuple):
+    """Samples and their targets, with the model's outputs, condensed if they are large maps, and its verdicts."""
+
+    x: Tensor
+    y: Tensor
+    outputs: Tensor
+    correct: Tensor
+
+
 def spaced(total: int, count: int) -> list[int]:
     """At most `count` evenly spaced indices: the first rows of a sorted data set are all of one class."""
     count = min(count, total)
     return [index * total // count for index in range(count)]
+
+
+def measured(engine: Engine, x: Tensor, measure: Callable[[Tensor, slice], Chunk]) -> Chunk:
+    """`measure(outputs, rows)` for all of `x`. Only one chunk's outputs exist at a time."""
+    engine.measure(x)
+    return engine.map(len(x), lambda rows: measure(engine(x[rows]), rows), x.shape[1:].numel())
 
 
 def larger(draw: Draw, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
