@@ -247,6 +247,8 @@ class Engine:
         elements = x.shape[1:].numel()
         if not self._measures or elements in self._footprints or not len(x):
             return
+        if self._capacity is None and memory.rows_in_cache(None, elements, grad=False) <= 2:
+            return  # no footprint would make the chunk smaller
         # Images come in hundreds of sizes. A smaller one is taken to need as much, since many models resize it.
         if x.ndim == 4 and (near := next((size for size in self._measured if size / 4 < elements < 2 * size), 0)):
             self._footprints[elements] = memory.scaled(self._footprints[near], max(1.0, elements / near))

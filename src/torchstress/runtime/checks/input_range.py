@@ -18,6 +18,7 @@ from torchstress.tasks.base import Task
 
 CODE = "input-range"
 FEWEST_ROWS = 8
+_FEWEST_DENSE = 5
 _SIGNIFICANCE = 0.005
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _NORMALISE = (
@@ -100,50 +101,76 @@ def _is_still_lost(outputs: Tensor, correct: Tensor) -> bool:
     return int(outputs.argmax(1).bincount().max()) >= 0.75 * len(outputs)
 
 
-def _rescaled(
-    engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, chosen: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]]:
-    """For each chunk of the `chosen` images: the targets, the outputs, the verdicts and the statistics."""
+class _Trial(NamedTuple):
+    """What a rescaling gave on some images."""
+
+    y: Tensor
+    outputs: Tensor
+    right: Tensor
+    statistics: dict[str, Tensor]
+
+
+def _joined(trials: list[_Trial]) -> _Trial:
+    y, outputs, right = (torch.cat([trial[field] for trial in trials]) for field in (0, 1, 2))
+    names = trials[0].statistics
+    return _Trial(y, outputs, right, {name: torch.cat([trial.statistics[name] for trial in trials]) for name in names})
+
+
+def _tried(engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, chosen: Tensor) -> Iterator[_Trial]:
+    """On the `chosen` images, one chunk at a time."""
     for rows in chosen.nonzero()[:, 0].split(engine.chunk_rows(x[0].numel())) if bool(chosen.any()) else ():
         outputs = engine.outputs(rescaling.apply(x[rows]))
         statistics = task.statistics(outputs, y[rows])
         right = statistics["correct"] & task.usable(outputs)
         if outputs.ndim == 2 and outputs.shape[1] > 1:
             right &= outputs.amin(1) < outputs.amax(1)  # outputs that underflow to a tie are no answer
-        yield y[rows], condensed(outputs), right, statistics
+        yield _Trial(y[rows], condensed(outputs), right, statistics)
+
+
+def _if_ahead(
+    engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, correct: Tensor
+) -> tuple[_Trial, int, int] | None:
+    """The trial, and the images that it won and lost. None as soon as it has fallen behind: the mistakes come first."""
+    trials, won, lost = [], 0, 0
+    for trial in _tried(engine, task, rescaling, x, y, ~correct):
+        trials.append(trial)
+        won += int(trial.right.sum())
+        # The pixels or objects of a few images are enough to show that it leaves the model guessing.
+        if not won and trial.outputs.ndim > 2 and sum(len(each.y) for each in trials) >= _FEWEST_DENSE:
+            so_far = _joined(trials)
+            if task.accuracy_findings(so_far.statistics, so_far.y):
+                break
+    if not won:
+        return None
+    for trial in _tried(engine, task, rescaling, x, y, correct):
+        trials.append(trial)
+        if (lost := lost + int((~trial.right).sum())) > won:
+            return None
+    return _joined(trials), won, lost
 
 
 def _evidence(
     engine: Engine, task: Task, rescaling: Rescaling, x: Tensor, y: Tensor, correct: Tensor, draw: Draw
 ) -> str:
-    """A sign test on the images that only one of the two scales gets right. Empty if the rescaling does not win.
-
-    The mistakes come first, and the other images are tried only while the rescaling has not fallen behind.
-    """
+    """A sign test on the images that only one of the two scales gets right. Empty if the rescaling does not win."""
     stages = larger(draw, x)
     while True:
         try:
-            parts = list(_rescaled(engine, task, rescaling, x, y, ~correct))
-            won, lost = sum(int(right.sum()) for _, _, right, _ in parts), 0
-            for part in _rescaled(engine, task, rescaling, x, y, correct) if won else ():
-                parts.append(part)
-                if (lost := lost + int((~part[2]).sum())) > won:
-                    break
+            ahead = _if_ahead(engine, task, rescaling, x, y, correct)
         except ResourceError:
             raise
         except Exception:  # a model that checks its input's range has answered the question
             return ""
-        if won < lost or not won:
+        if ahead is None or _is_still_lost(ahead[0].outputs, ahead[0].right):
             return ""
-        targets, outputs, other = (torch.cat([part[field] for part in parts]) for field in (0, 1, 2))
-        if _is_still_lost(outputs, other):
-            return ""
-        statistics = {name: torch.cat([part[3][name] for part in parts]) for name in parts[0][3]}
+        trial, won, lost = ahead
         # Merely answering with a commoner class is no gain.
-        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(statistics, targets):
+        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(
+            trial.statistics, trial.y
+        ):
             return (
-                f"The model is right on {int(correct.sum())} of {len(x)} images as given, and on {int(other.sum())} "
-                f"when they are {rescaling.name}."
+                f"The model is right on {int(correct.sum())} of {len(x)} images as given, and on "
+                f"{int(trial.right.sum())} when they are {rescaling.name}."
             )
         if (more := next(stages, None)) is None:
             return ""
