@@ -6,55 +6,46 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torchstress as ts
+from tests.support.card import DEVICE
 from tests.support.models import classified, small_cnn
 from torchstress.runtime import placement
 from torchstress.runtime.cost import Budget, seconds_of
 
 
-class Card:
-    """A pretend accelerator: a copy of a tensor counts as on the card if it was sent there."""
-
-    device = torch.device("meta")
-
-    def __init__(self, monkeypatch):
-        self.held, self.uploads = {}, 0
-        monkeypatch.setattr(placement, "_copy_to", self.copy)
-        monkeypatch.setattr(placement, "_is_on", lambda tensor, device: self.holds(tensor) == (device == self.device))
-
-    def copy(self, tensor, device):
-        copy = tensor.clone()
-        if device == self.device:
-            self.held[copy.data_ptr()] = copy
-            self.uploads += 1
-        return copy
-
-    def holds(self, tensor):
-        return tensor.data_ptr() in self.held
-
-
+@pytest.mark.cuda
 @pytest.mark.parametrize("fails", [False, True])
 def test_one_model_at_a_time_and_all_put_back(monkeypatch, fails):
-    card = Card(monkeypatch)
     models = {name: nn.Linear(2, 2, bias=False) for name in "abc"}
-    models["b"].weight.data = card.copy(models["b"].weight.data, card.device)
+    models["b"].cuda()
     models["a"].weight.grad = gradient = torch.ones(2, 2)
-    storage = models["a"].weight.data_ptr()
+    storage, copy, targets = models["a"].weight.data_ptr(), placement._copy_to, []
+    monkeypatch.setattr(placement, "_copy_to", lambda tensor, to: targets.append(to.type) or copy(tensor, to))
 
     def visit():
-        with ts.ModelMemoryManager(models, card.device) as manager:
+        with ts.ModelMemoryManager(models, "cuda") as manager:
             for name in models:
                 with manager.use(name):
-                    assert [other for other, model in models.items() if card.holds(model.weight)] == [name]
+                    assert [other for other, model in models.items() if model.weight.is_cuda] == [name]
                     if fails and name == "c":
                         raise KeyboardInterrupt
 
-    card.uploads = 0
     with pytest.raises(KeyboardInterrupt) if fails else nullcontext():
         visit()
-    assert card.uploads == 4  # each once, and b back to where it lived
-    assert [card.holds(model.weight) for model in models.values()] == [False, True, False]
+    assert targets.count("cuda") == 4  # each once, and b back to where it lived
+    assert [model.weight.is_cuda for model in models.values()] == [False, True, False]
     assert models["a"].weight.data_ptr() == storage
     assert models["a"].weight.grad is gradient
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_a_recurrent_layers_weights_arrive_in_one_block():
+    models, x = {"visitor": nn.GRU(4, 3), "resident": nn.GRU(4, 3).cuda()}, torch.rand(5, 2, 4)
+    expected = models["visitor"](x)[0]
+    with ts.ModelMemoryManager(models, "cuda") as manager, manager.use("visitor") as model:
+        torch.testing.assert_close(model(x.cuda())[0].cpu(), expected, atol=2e-3, rtol=0)
+    assert models["resident"](x.cuda())[0].is_cuda
+    assert torch.equal(models["visitor"](x)[0], expected)
 
 
 def test_an_absent_device_is_refused():
@@ -65,7 +56,7 @@ def test_an_absent_device_is_refused():
 @pytest.mark.cuda
 def test_peak_memory_is_that_of_one_model():
     _, x, y = classified(4)
-    size = 256 * 2**20
+    size = 2**26
     models = {name: small_cnn() for name in "abc"}
     for model in models.values():
         model.ballast = nn.Parameter(torch.zeros(size // 4))
@@ -144,21 +135,21 @@ def test_every_kind_of_model_runs_on_a_machine_with_a_card():
         assert {ts.sweep(model, x, y, ["blur"], [0, 1]).provenance["device_type"] for model in models} == {kind}
 
 
-def test_tensors_and_modules_in_plain_lists_move_too(monkeypatch):
-    card, model = Card(monkeypatch), Listing()
-    with placement.placed(model, card.device):
-        assert card.holds(model.shifts[0])
-        assert card.holds(model.heads[0].weight)
-    assert not card.holds(model.shifts[0])
+@pytest.mark.cuda
+def test_tensors_and_modules_in_plain_lists_move_too():
+    with placement.placed(model := Listing(), DEVICE):
+        assert model.shifts[0].is_cuda
+        assert model.heads[0].weight.is_cuda
+    assert not model.shifts[0].is_cuda
 
 
-def test_a_lightning_module_knows_where_it_runs(monkeypatch):
+@pytest.mark.cuda
+def test_a_lightning_module_knows_where_it_runs():
     pytest.importorskip("lightning")
     from tests.support.lightning_model import Classifier
 
-    card, model = Card(monkeypatch), Classifier()
-    with placement.placed(model, card.device):
-        assert model.device == card.device
+    with placement.placed(model := Classifier(), DEVICE):
+        assert model.device == DEVICE
     assert model.device == placement.CPU
 
 

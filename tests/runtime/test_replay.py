@@ -13,8 +13,13 @@ import torch
 from torch import nn
 
 import torchstress as ts
+from tests.support.card import imitated_card
 from tests.support.models import classified, images
+from torchstress.core.records import Record
 from torchstress.runtime import replay
+from torchstress.runtime.samples import Samples
+from torchstress.runtime.shards import Job
+from torchstress.runtime.study import Options, Study
 
 NET, X, Y = classified(8)
 NEUTRAL = {"gain": 1, "offset": 0, "roll": 0, "pixel": 0, "backward": 1, "step": 0.3, "bar": 0, "last_shard": 0}
@@ -170,3 +175,71 @@ def test_a_change_in_what_an_attacks_own_loss_reads_is_seen(tmp_path, monkeypatc
     monkeypatch.setattr(config, "gain", -1)
     assert torch.equal(losses(tmp_path), losses(None))
     assert not torch.equal(losses(None), before)
+
+
+def deep():
+    """Deep enough for TF32 in another order of summation to move its gradients by several per cent."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        blocks = ((nn.Conv2d(before, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU()) for before in (3, *[16] * 7))
+        head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 10)
+        return nn.Sequential(*(layer for block in blocks for layer in block), *head)
+
+
+def on_a_card(folder, model=None, *, taken=0.0, **options):
+    """A sweep on a card of which another program has `taken` a share. Gives what was said of the stored shards."""
+    with imitated_card(memory=2**26), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _ballast = torch.empty(int(taken * 2**26), dtype=torch.uint8, device="cuda")
+        x, attack = images(4, height=24, width=24), ts.attacks.PGD(steps=1)
+        result = ts.sweep(model or deep(), x, Y[:4], ["noise"], attack=attack, checkpoint_dir=folder, **options)
+    return [message for message in result.provenance["warnings"] if "stored shards" in message]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({}, {}), ({"batch_size": 9}, {"batch_size": 5}), ({"batch_size": 5}, {}), ({"taken": 0.9}, {})],
+    ids=["unchanged", "smaller batches", "larger batches", "after running out of memory"],
+)
+def test_under_tf32_a_run_resumes_whatever_its_chunks_were(tmp_path, first, second):
+    on_a_card(tmp_path, **first)
+    stored = files(tmp_path)
+    assert on_a_card(tmp_path, **second) == []
+    assert files(tmp_path) == stored
+
+
+def test_under_tf32_chunks_that_no_longer_fit_are_named_as_the_cause(tmp_path):
+    on_a_card(tmp_path)
+    (said,) = on_a_card(tmp_path, taken=0.9)
+    assert "gradients" in said
+    assert "Memory ran out" in said
+    assert on_a_card(tmp_path) == []
+
+
+@pytest.mark.parametrize(("name", "value", "what"), [("gain", 1.02, "outputs"), ("backward", 0.8, "gradients")])
+def test_under_tf32_a_change_is_still_seen(tmp_path, monkeypatch, name, value, what):
+    model = nn.Sequential(nn.AvgPool2d(2), Configured())
+    model[1].forward = lambda x: model[1].net(Rounded.apply(x)) * config.gain
+    on_a_card(tmp_path, model)
+    assert on_a_card(tmp_path, model) == []
+    monkeypatch.setattr(config, name, value)
+    assert what in on_a_card(tmp_path, model)[0]
+
+
+def test_the_default_replay_is_untouched_by_what_the_checks_and_the_engine_learnt(tmp_path):
+    def check(engine, samples):
+        engine.layout, engine.inner_bounds = torch.channels_last, (0.1, 0.9)
+        return []
+
+    def run_study(batch_size):
+        def compute(shard):
+            engine, copies = study.engine, shard.x.repeat_interleave(8, 0)
+            seen = [engine.layout == torch.channels_last, engine.inner_bounds is None]
+            sizes = engine.map(len(copies), lambda rows: torch.full([len(copies[rows])], rows.start), 432)
+            return Record({"sizes": sizes.view(-1, 8), "seen": torch.tensor(seen).expand(len(shard.x), -1)})
+
+        with Study("own", Options(checkpoint_dir=tmp_path, batch_size=batch_size), NET, check=check) as study:
+            study.run(Samples(X, Y), [Job("own", compute)], shard_size=4)
+        return files(tmp_path)
+
+    assert run_study(5) == run_study(3)

@@ -8,7 +8,7 @@ from torchstress.cli import inputs, options, outputs
 from torchstress.core.errors import InputError
 from torchstress.loading.data.image_set import printable
 from torchstress.loading.models import LoadedModel
-from torchstress.loading.models.programs import OnnxModel
+from torchstress.loading.models.onnx import OnnxModel
 from torchstress.transforms import get_all_perturbations, get_corruptions
 from torchstress.vision import CompositionalExperiment, CompositionalResults
 

@@ -64,10 +64,15 @@ def hooks(module: nn.Module, kinds: tuple[str, ...] = FORWARD_HOOKS + BACKWARD_H
     return [hook for kind in kinds for hook in getattr(module, kind).values()]
 
 
+def is_operator(node: torch.fx.Node) -> bool:
+    """Whether it calls one of torch's own operators, as the nodes of an exported program do."""
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
 def has_fixed_device(module: nn.Module) -> bool:
-    """Whether a frozen, traced or exported program has tensors or a device written into its graph."""
+    """Whether a frozen or traced program has tensors or a device written into its graph."""
     if isinstance(module, torch.fx.GraphModule):
-        return any(node.kwargs.get("device") is not None for node in module.graph.nodes)
+        return any(node.kwargs.get("device") is not None and not is_operator(node) for node in module.graph.nodes)
     graph = getattr(module, "inlined_graph", None) if isinstance(module, torch.jit.ScriptModule) else None
     constants = [] if graph is None else [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
     return any(isinstance(value, torch.device) or (isinstance(value, Tensor) and value.ndim) for value in constants)

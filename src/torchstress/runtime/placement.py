@@ -3,11 +3,12 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 
 from torchstress.core.errors import InputError
 from torchstress.runtime import compat
@@ -48,7 +49,7 @@ def _is_movable(model: object) -> bool:
         return False
     for module in model.modules():
         quantised = type(module).__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized"))
-        if quantised or compat.has_fixed_device(module):
+        if quantised or getattr(module, "is_cpu_only", False) or compat.has_fixed_device(module):
             return False
     own, calls = {id(tensor) for tensor in _tensors([model])}, held_functions(model)
     if calls and not own:
@@ -115,8 +116,32 @@ def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _is_on(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device
+def _flatten_recurrent(model: nn.Module, moved: Iterable[Tensor]) -> None:
+    """As `Module.to` does. Else cuDNN copies a recurrent layer's weights into one block on every call."""
+    ids = set(map(id, moved))
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and ids.intersection(map(id, module.parameters())):
+            module.flatten_parameters()
+
+
+@contextmanager
+def _retargeted(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Export writes the device of its example into a program: at every cast, and wherever a tensor is made."""
+
+    def retarget(value: Any) -> Any:
+        return device if isinstance(value, torch.device) else value
+
+    with ExitStack() as stack:
+        for program in (module for module in model.modules() if isinstance(module, torch.fx.GraphModule)):
+            nodes = filter(compat.is_operator, program.graph.nodes)
+            calls = [(node, field, getattr(node, field)) for node in nodes for field in ("args", "kwargs")]
+            if changed := [call for call in calls if map_aggregate(call[2], retarget) != call[2]]:
+                stack.callback(program.recompile)
+                for node, field, values in changed:
+                    stack.callback(setattr, node, field, values)
+                    setattr(node, field, map_aggregate(values, retarget))
+                program.recompile()
+        yield
 
 
 @contextmanager
@@ -125,11 +150,12 @@ def placed(model: object, device: torch.device) -> Iterator[None]:
     if not isinstance(model, nn.Module) or (_is_split(model) and model_device(model) == device):
         yield
         return
-    originals = [(tensor, tensor.data) for tensor in _tensors([model]) if not _is_on(tensor, device)]
+    originals = [(tensor, tensor.data) for tensor in _tensors([model]) if tensor.device != device]
     try:
         for tensor, data in originals:
             tensor.data = _copy_to(data, device)
-        with compat.lightning_device(model, device) if originals else nullcontext():
+        _flatten_recurrent(model, (tensor for tensor, _ in originals))
+        with _retargeted(model, device), compat.lightning_device(model, device) if originals else nullcontext():
             yield
     finally:
         for tensor, data in originals:
@@ -156,15 +182,18 @@ class ModelMemoryManager:
         self.models = dict(models)
         # One that cannot be moved decides for all.
         self.device = choose_device(device, min(self.models.values(), key=_is_movable, default=None), data=data)
-        self._parked: list[tuple[Tensor, torch.device]] = []
+        self._parked: list[Tensor] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._parked:
-            tensor, home = self._parked.pop()
-            tensor.data = _copy_to(tensor.data, home)
+        for tensor in self._parked:
+            tensor.data = _copy_to(tensor.data, self.device)
+        for model in self.models.values():
+            if isinstance(model, nn.Module):
+                _flatten_recurrent(model, self._parked)
+        self._parked.clear()
 
     @contextmanager
     def use(self, name: str) -> Iterator[Any]:
@@ -180,8 +209,8 @@ class ModelMemoryManager:
         if self.device != CPU:
             needed = {id(tensor) for tensor in _tensors([model])}
             for tensor in _tensors(other for other in self.models.values() if not _is_split(other)):
-                if id(tensor) not in needed and _is_on(tensor, self.device):
+                if id(tensor) not in needed and tensor.device == self.device:
                     tensor.data = _copy_to(tensor.data, CPU)
-                    self._parked.append((tensor, self.device))
+                    self._parked.append(tensor)
         with placed(model, self.device):
             yield model

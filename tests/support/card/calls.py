@@ -43,7 +43,11 @@ def _call(card, func, /, *args, **kwargs):
     if kwargs.get("generator") not in (None, card.generator):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     with Kernels(card, name), _autocast():
-        return func(*args, **kwargs) if device is None else card.hold(func(*args, **kwargs | {"device": HOST}))
+        if device is None:
+            return func(*args, **kwargs)
+        for tensor in tensors_in([made := func(*args, **kwargs | {"device": HOST})]):
+            card.hold(tensor)
+        return made
 
 
 def _autocast():
@@ -139,7 +143,8 @@ def _pinned(tensor):
 _SPECIAL = {
     "__get__": _attribute,
     "grad": _grad,
-    "to": _to,
+    **dict.fromkeys(("to", "to.device"), _to),
+    "to.dtype_layout": lambda card, _, x, layout=None, **options: _to(card, None, x, **options),
     "cuda": lambda card, _, x, device=None, non_blocking=False: _moved(card, x, DEVICE, non_blocking=non_blocking),
     "cpu": lambda card, _, x, **options: _moved(card, x, HOST, **options),
     "type_as": lambda card, _, x, other: _moved(card, x, _device_of(other), other.dtype),

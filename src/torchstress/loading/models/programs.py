@@ -1,24 +1,21 @@
 """Models that are files: torch.export, TorchScript and ONNX. They are programs, like a `file.py`."""
 
-import hashlib
 import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torchstress.core.errors import InputError, TorchstressError, require
+from torchstress.core.errors import InputError, TorchstressError
 from torchstress.loading.images import Preprocess
 from torchstress.loading.models.loaded import LoadedModel
+from torchstress.loading.models.onnx import OnnxModel
 from torchstress.loading.weights import check_not_a_page
 from torchstress.runtime import compat
 from torchstress.runtime.adapters.fixed_batch import Exported, exported_input, for_any_batch
 from torchstress.runtime.adapters.outputs import unwrap_output
-
-_ONNX_TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 
 
 def load_program(path: Path) -> LoadedModel:
@@ -83,44 +80,3 @@ def _from_onnx(path: Path) -> tuple[nn.Module, tuple[Any, ...]]:
     model = OnnxModel(path)
     size = model.shape[0]
     return Exported(model, size, size) if type(size) is int else model, model.shape
-
-
-class OnnxModel(nn.Module):
-    """An ONNX file, run by ONNX Runtime. It has no gradients. Its input may be channels-last, or uint8 pixels."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        runtime = require("onnxruntime", "onnx")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        providers = [name for name in runtime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
-        session = runtime.InferenceSession(str(path), options, providers=providers)
-        inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
-        kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if inputs else None
-        if len(inputs) != 1 or kind not in _ONNX_TYPES or not inputs[0].shape:
-            takes = ", ".join(f"{one.name} ({one.type})" for one in inputs)
-            raise InputError(f"{path} takes {takes or 'nothing'}. Export it with the images as its only input.")
-        if len(outputs) > 1 and "logits" not in outputs:
-            raise InputError(f"{path} has the outputs {', '.join(outputs)}. Name the one to measure 'logits'.")
-        shape = tuple(inputs[0].shape)
-        self.is_channels_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
-        self.shape = (shape[0], shape[3], *shape[1:3]) if self.is_channels_last else shape
-        self.kind, self.input, self.output = kind, inputs[0].name, "logits" if len(outputs) > 1 else outputs[0]
-        self._run = session.run
-        digest = hashlib.sha256()
-        for file in sorted(path.parent.iterdir()):  # large weights lie beside it, as NAME.onnx.data or NAME.onnx_data
-            if file.name in (path.name, f"{path.name}.data", f"{path.name}_data"):
-                with file.open("rb") as content:
-                    digest.update(hashlib.file_digest(content, "sha256").digest())
-        # Stands for the weights in checkpoints' keys and in the provenance.
-        self.register_buffer("sha256", torch.tensor(list(digest.digest()), dtype=torch.uint8))
-
-    def forward(self, x: Tensor) -> Tensor:
-        given = x.detach().permute(0, 2, 3, 1) if self.is_channels_last else x.detach()
-        given = (given * 255).round() if self.kind == "uint8" else given
-        array = np.ascontiguousarray(given.cpu().numpy(), _ONNX_TYPES[self.kind])
-        try:
-            (output,) = self._run([self.output], {self.input: array})
-        except Exception as error:  # ONNX Runtime's errors share no base but this
-            raise RuntimeError(" ".join(str(error).split())) from error
-        return torch.as_tensor(output, device=x.device)

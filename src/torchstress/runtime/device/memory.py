@@ -31,6 +31,9 @@ _ASSUMED_BYTES_PER_ELEMENT = {False: 512, True: 2048}
 _TOO_LARGE = (
     "out of memory",
     "can't allocate memory",
+    "Failed to allocate memory",  # ONNX Runtime's, as are the next two
+    "is smaller than requested bytes",
+    "bad_alloc",
     "ALLOC_FAILED",
     "unable to find an engine",
     "Unable to find a valid cuDNN algorithm",
