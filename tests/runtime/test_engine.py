@@ -114,25 +114,6 @@ def test_a_frozen_torchscript_model():
     assert ts.sweep(torch.jit.freeze(torch.jit.script(model)), x, y, ["blur"], [0]).clean_accuracy == 1
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.with_cudnn = nn.LSTM(4, 3, batch_first=True), []
-
-    def forward(self, x):
-        self.with_cudnn.append(torch.backends.cudnn.enabled)
-        return self.lstm(x)[0][:, -1]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_recurrent_layers_leave_cudnn_for_gradients_only(device):
-    model, x = Recurrent().to(device), torch.rand(2, 5, 4, device=device)
-    with Engine(lambda rows: model(rows), default_device=x.device) as engine:
-        assert engine.gradient(x, lambda logits, _: (logits[:, 0],))[0].any()
-        engine.outputs(x)
-    assert model.with_cudnn == [False] * (3 if device == "cuda" else 1) + [True]  # a card first measures, twice
-
-
 def test_gradients_that_torch_refuses_name_the_mend():
     model, x, y = classified()
     with torch.inference_mode():

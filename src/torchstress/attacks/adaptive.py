@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torchstress.core.checks import as_count, as_tensor, check_logit_shape
 from torchstress.core.errors import InputError
 from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.engine import NoGradientError, unwrap_output
-from torchstress.runtime.isolation import is_recurrent, without_cudnn
+from torchstress.runtime.recurrent import gradient_context
 
 __all__ = ["BPDA", "EoT"]
 
@@ -91,9 +90,9 @@ class EoT(nn.Module):
 
     def _mean_gradient(self, x: Tensor, weights: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-        recurrent = is_recurrent(networks(self))
+        context = gradient_context(module for network in networks(self) for module in network.modules())
         for _ in range(self.draws):
-            with torch.enable_grad(), without_cudnn() if recurrent else nullcontext():
+            with torch.enable_grad(), context():
                 point = x.detach().requires_grad_()
                 logits = self._draw(point)
             found = torch.autograd.grad(logits, point, weights, allow_unused=True)[0] if logits.requires_grad else None

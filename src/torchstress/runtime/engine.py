@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, cached_property
 from typing import Any, Self, TypeVar, cast
 
@@ -21,10 +21,11 @@ from torchstress.runtime.adapters.normalization import Normalization
 from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
 from torchstress.runtime.device import chunk_plan, memory
 from torchstress.runtime.device.memory import is_out_of_memory
-from torchstress.runtime.isolation import evaluating, is_recurrent, private_rng, uncompiled, without_cudnn
+from torchstress.runtime.isolation import evaluating, private_rng, uncompiled
 from torchstress.runtime.meter import Passes as Passes
 from torchstress.runtime.meter import before_call
 from torchstress.runtime.placement import CPU, choose_device, model_device, placed
+from torchstress.runtime.recurrent import gradient_context
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.detection.task import Detection
@@ -173,8 +174,13 @@ class Engine:
         return networks(self.model)
 
     @cached_property
-    def _recurrent(self) -> bool:
-        return is_recurrent(self.networks)
+    def modules(self) -> list[nn.Module]:
+        """All modules of the `networks`."""
+        return [module for network in self.networks for module in network.modules()]
+
+    @cached_property
+    def _for_gradients(self) -> Callable[[], AbstractContextManager[object]]:
+        return gradient_context(self.modules)
 
     @property
     def precision(self) -> str:
@@ -185,7 +191,7 @@ class Engine:
         return self.dtype if self.dtype is not None and x.is_floating_point() else x.dtype
 
     def _forward(self, x: Tensor) -> Any:
-        with without_cudnn() if x.requires_grad and self._recurrent else nullcontext():
+        with self._for_gradients() if x.requires_grad else nullcontext():
             return self.model(x) if self._detector is None else self._detector(self.model, x)
 
     def __call__(self, x: Tensor) -> Tensor:

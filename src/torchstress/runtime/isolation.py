@@ -164,21 +164,6 @@ def frozen(model: object) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def is_recurrent(models: Iterable[nn.Module]) -> bool:
-    modules = (module for network in models for module in network.modules())
-    return any(isinstance(m, nn.RNNBase) or getattr(m, "original_name", "") in ("RNN", "GRU", "LSTM") for m in modules)
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """cuDNN's recurrent layers have no backward pass in eval mode; torch's own do."""
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
-
-
 @contextmanager
 def _outside_autocast(device: torch.device) -> Iterator[None]:
     """Step out of the caller's autocast regions, without opening one.
