@@ -1,6 +1,5 @@
 """Each part yields `(name, check)`. A check returns what it measured and a verdict; `tiny` is for the rehearsal."""
 
-import tempfile
 from collections import Counter
 from functools import cache, partial
 
@@ -10,12 +9,12 @@ import torch
 import torchstress as ts
 from benchmarks.bench_sweep import COLUMNS, bare_passes, best
 from benchmarks.gpu_check import networks
+from benchmarks.gpu_check.jobs import job, resume, tf32  # noqa: F401  They are parts too.
 from benchmarks.gpu_check.run import FAILED, MISSED, NOT_RUN, OK, ROOT
 from benchmarks.gpu_check.studies import STUDIES
 from benchmarks.harness import DEVICE, race
 from tests.support import shared
 from tests.support.models import images
-from torchstress import cli
 from torchstress.attacks import Fast
 from torchstress.core.errors import MissingExtraError
 from torchstress.runtime.cost import seconds_of
@@ -35,6 +34,9 @@ def _cuda_tests(tiny):
     outcomes = Counter()
 
     class Tally:
+        def pytest_collection_finish(self, session):
+            outcomes["collected"] = len(session.items)
+
         def pytest_runtest_logreport(self, report):
             if report.when == "call" or not report.passed:
                 outcomes[report.outcome] += 1
@@ -43,10 +45,10 @@ def _cuda_tests(tiny):
     files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
     options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
     status = pytest.main(
-        [*options, *(["-m", "cuda", "--setup-plan"] if tiny else ["--real-card"]), *files], plugins=[Tally()]
+        [*options, *(["-m", "cuda", "--collect-only", "-q"] if tiny else ["--real-card"]), *files], plugins=[Tally()]
     )
-    measured = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
-    return measured, OK if status == 0 and (tiny or outcomes["passed"]) else FAILED
+    measured = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in ("collected", "passed", "failed", "skipped"))
+    return measured, OK if status == 0 and outcomes["collected" if tiny else "passed"] else FAILED
 
 
 def studies(tiny):
@@ -61,49 +63,11 @@ def agreement(study, device):
         expected = study(torch.device("cpu"))
     except MissingExtraError as error:
         return str(error).partition(", which")[0], NOT_RUN
-    found, tolerance = expected if device.type == "cpu" else study(device).cpu(), 0.1 * expected.max()
+    found, tolerance = study(device).cpu(), 0.1 * expected.max()
     # Figures that are all alike would agree even if nothing had been perturbed.
     agrees = (found - expected).abs().max() <= tolerance < expected.max() - expected.min()
     shown = [", ".join(f"{value:.3g}" for value in figures.tolist()) for figures in (found, expected)]
     return "; on the CPU ".join(shown), OK if agrees else FAILED
-
-
-def job(tiny):
-    yield "torchstress sweep: a CIFAR-10 ResNet under fast", partial(_cifar_job, tiny)
-    yield "torchstress sweep: ResNet-18 on JPEG files", partial(_jpeg_job, tiny)
-
-
-def _command(*words):
-    """The one sweep that the command line leaves, and its seconds."""
-    with tempfile.TemporaryDirectory() as folder:
-        words, status = ["sweep", *map(str, words), "--out", folder, "--confirm"], []
-        seconds = seconds_of(lambda: status.append(cli.main(words)), DEVICE)
-        if status != [0]:
-            raise RuntimeError(f"exit status {status[0]}")
-        (result,) = ts.load(folder).sweeps.values()
-    if result.provenance["device_type"] != DEVICE.type:
-        raise RuntimeError(f"it ran on {result.provenance['device']}")
-    return result, seconds
-
-
-def _cifar_job(tiny):
-    model = f"{shared.__file__}:ResNet4b", "--weights", shared.DATA / "robust_models/cifar10_resnet4b.safetensors"
-    size = ("--limit", 4, "--intensities", 0, 1) if tiny else ()
-    grid = "--attack", "fast", "--transforms", "none", *([] if tiny else ["blur", "noise", "brightness"])
-    result, seconds = _command(*model, "--data", shared.DATA / "cifar10_test.npz", *grid, *size)
-    clean, robust = result.accuracy[0, 0], result.accuracy[0, -1]
-    # Published: 77.20% clean. AutoAttack leaves about 14% of the first thousand at 8/255.
-    right = robust < clean if tiny else abs(clean - 0.772) < 0.003 and 0.11 < robust < 0.17
-    measured = f"{result.n_samples:,} images in {seconds:.1f} s: {clean:.2%} clean, {robust:.2%} at 8/255"
-    return measured, OK if right else FAILED
-
-
-def _jpeg_job(tiny):
-    # At this size the files make three shards, so two are read ahead.
-    size = ("--resize", 36, "--crop", 32, "--limit", 2) if tiny else ("--resize", 438, "--crop", 384)
-    data = "--data", shared.DATA / "imagenet_sample/val", *size
-    result, seconds = _command(f"{networks.__file__}:resnet18", *data, "--attack", "none", "--transforms", "blur")
-    return f"{result.n_samples} images in {seconds:.1f} s, with untrained weights", OK
 
 
 def sweeps(tiny):
@@ -138,7 +102,7 @@ def attacks(tiny):
 
     @cache
     def run(name):
-        """The attack's verdicts, its seconds, and how its steps ran."""
+        """The attack's verdicts, its seconds once it is warm, and how its steps ran."""
         model, x, y = case()
         if name == "autoattack":
             attack = ts.attacks.build("autoattack-apgd-ce" if tiny else "autoattack-standard", eps=_EPS)
@@ -146,6 +110,8 @@ def attacks(tiny):
             attack = Fast(_EPS, effort=0.1 if tiny else 1, cuda_graph=name == "graph")
         found = []
         with Engine(model) as engine:
+            if name != "autoattack":  # its minutes dwarf the first calls' cost
+                attack.run(engine, x, y)
             seconds = seconds_of(lambda: found.append(attack.run(engine, x, y)), DEVICE)
         return found[0].robust, seconds, engine.notes.get("search_step")
 
@@ -162,7 +128,7 @@ def attacks(tiny):
     def graph():
         robust, seconds, how = run("graph")
         differing = int((robust != run("eager")[0]).sum())
-        agrees = differing <= 0.003 * n and (how.startswith("eager (") if tiny else how == "CUDA graph")
+        agrees = differing <= 0.003 * n and how == "CUDA graph"
         return f"{int(robust.sum())} robust in {seconds:.2f} s; {differing} differ; {how}", OK if agrees else FAILED
 
     def verdicts():

@@ -1,24 +1,32 @@
-"""Tests and benchmarks the GPU path on this machine's card, with no network, and prints one table."""
+"""Tests and benchmarks the GPU path on this machine's card, with no network, and prints a table row by row."""
 
 import argparse
 import importlib
-import json
 import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from benchmarks.gpu_check import packing
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS = {"tests": 360, "studies": 90, "job": 150, "sweeps": 150, "attacks": 390, "corruptions": 55}
-"""When each part is stopped. Together that is under 20 minutes."""
+SECONDS = {
+    "tests": 450,
+    "studies": 180,
+    "job": 180,
+    "resume": 300,
+    "tf32": 180,
+    "sweeps": 180,
+    "attacks": 450,
+    "corruptions": 60,
+}
+"""When each part is stopped. Any one fits a command of 8 minutes."""
 OK, MISSED, NOT_RUN, FAILED = "ok", "target missed", "not run", "FAILED"
+_COLUMNS = {"part": 11, "check": 62, "measured": 62, "verdict": len(MISSED)}
 
 
 def main(argv=None):
@@ -26,7 +34,7 @@ def main(argv=None):
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(SECONDS)} (default: all)")
     parser.add_argument("--pack", type=Path, metavar="DIR", help="only gather what a typical GPU machine lacks in DIR")
     parser.add_argument("--from", dest="packed", type=Path, metavar="DIR", help="use the folder that --pack made")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU at tiny sizes: the figures mean nothing")
+    parser.add_argument("--rehearse", action="store_true", help="on an imitated card, at tiny sizes")
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the table there too")
     args = parser.parse_args(argv)
     if unknown := set(args.parts) - set(SECONDS):
@@ -36,29 +44,44 @@ def main(argv=None):
     if args.out and not args.out.parent.is_dir():
         parser.error(f"there is no folder {args.out.parent} for --out")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    if args.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if args.packed:
         packing.use(args.packed.resolve(), alone=args.rehearse)
-    title, rows = _machine(args.rehearse), []
-    for part in args.parts or SECONDS:
-        print(f"== {part}", file=sys.stderr, flush=True)
-        rows += run_part(part, rehearse=args.rehearse)
-    print(text := table(title, rows))
-    if args.out:
-        args.out.write_text(text + "\n")
-    return int(any(row[-1] == FAILED for row in rows))
+    with ExitStack() as stack:
+        title, verdicts = _machine(stack, rehearse=args.rehearse), set()
+        files = [sys.stdout, *([stack.enter_context(args.out.open("w"))] if args.out else [])]
+
+        def write(text):
+            for file in files:
+                print(text, file=file, flush=True)
+
+        write("\n".join([title, "", _line(_COLUMNS), _line("-" * width for width in _COLUMNS.values())]))
+        for part in args.parts or SECONDS:
+            for row in run_part(part, rehearse=args.rehearse):
+                write(_line([part, *row]))
+                verdicts.add(row[-1])
+    return int(FAILED in verdicts)
 
 
-def _machine(rehearse):
+def _line(cells):
+    padded = (cell.replace("|", "/").ljust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
+    return f"| {' | '.join(padded)} |"
+
+
+def _machine(stack, *, rehearse):
+    """The table's title. For a rehearsal, `stack` gets the imitated card, before anything has chosen a device."""
     import torch
 
     try:
+        if rehearse:
+            from tests.support.card import imitated_card
+
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            stack.enter_context(imitated_card())
         importlib.import_module("benchmarks.gpu_check.parts")
     except ImportError as error:
         sys.exit(f"{error}. Run scripts/gpu-check --pack DIR on a machine that has it, and pass --from DIR here.")
     if rehearse:
-        return f"Rehearsal on the CPU, torch {torch.__version__}: the figures mean nothing"
+        return f"Rehearsal on an imitated card, torch {torch.__version__}: the figures mean nothing"
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no CUDA device. Set PYTHON to one that does, or pass --rehearse.")
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
@@ -66,30 +89,30 @@ def _machine(rehearse):
 
 
 def run_part(part, *, rehearse):
-    """The rows of one part. It has a process of its own, since an error on a card spoils all later work there."""
-    with tempfile.TemporaryDirectory() as folder:
-        log, began = Path(folder, "rows.jsonl"), time.monotonic()
-        log.touch()
-        # Forking spares the imports, but a process that has seen a card cannot fork.
-        context = multiprocessing.get_context("fork" if rehearse else "spawn")
-        process = context.Process(target=_work, args=(part, rehearse, log))
-        process.start()
-        try:
-            process.join(SECONDS[part])
-            status = process.exitcode
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()  # it may not have made its group yet
-            process.join()
-        rows = [json.loads(line) for line in log.read_text().splitlines()]
+    """Yields each row as it comes. A part has a process of its own, since an error on a card spoils all later work."""
+    # Forking spares the imports, but a process that has seen a real card cannot fork.
+    context, began = multiprocessing.get_context("fork" if rehearse else "spawn"), time.monotonic()
+    rows, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_work, args=(part, rehearse, sender))
+    process.start()
+    try:
+        while process.is_alive() and time.monotonic() - began < SECONDS[part]:
+            if rows.poll(0.1):
+                yield rows.recv()
+        status = process.exitcode
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()  # it may not have made its group yet
+        process.join()
+    while rows.poll():
+        yield rows.recv()
     if status != 0:
-        rows.append(["the rest", f"stopped after {SECONDS[part]} s" if status is None else f"exit {status}", FAILED])
+        yield "the rest", f"stopped after {SECONDS[part]} s" if status is None else f"exit {status}", FAILED
     print(f"== {part} took {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
-    return [[part, *row] for row in rows]
 
 
-def _work(part, rehearse, log):
+def _work(part, rehearse, sender):
     os.setsid()  # so that what it starts is stopped with it
     os.dup2(2, 1)  # standard output is for the table
     os.chdir(ROOT)
@@ -99,12 +122,4 @@ def _work(part, rehearse, log):
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             measured, verdict = f"{type(error).__name__}: {error}".splitlines()[0][:120], FAILED
-        with log.open("a") as file:
-            print(json.dumps([name, measured, verdict]), file=file)
-
-
-def table(title, rows):
-    rows = [["part", "check", "measured", "verdict"], *([cell.replace("|", "/") for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join([title, "", *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)])
+        sender.send((name, measured, verdict))

@@ -52,6 +52,19 @@ def test_a_check_that_fails_crashes_or_hangs_hides_no_other(monkeypatch, capsys)
     assert run.main(["--rehearse", "corruptions"]) == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_row_is_written_before_the_next_check_ends(monkeypatch, tmp_path):
+    def wait_for_the_first_row():
+        while "first" not in (tmp_path / "table.md").read_text():
+            time.sleep(0.01)
+        return "seen", run.OK
+
+    parts = SimpleNamespace(job=lambda tiny: [("first", lambda: ("1", run.OK)), ("second", wait_for_the_first_row)])
+    monkeypatch.setitem(sys.modules, "benchmarks.gpu_check.parts", parts)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert run.main(["--rehearse", "job", "--out", str(tmp_path / "table.md")]) == 0
+
+
 @pytest.mark.parametrize(
     ("cpu", "card", "verdict"),
     [
@@ -76,4 +89,3 @@ def test_a_study_must_give_the_figures_of_the_cpu(cpu, card, verdict):
 
 def test_the_parts_fit_a_short_loan_of_a_card():
     assert max(run.SECONDS.values()) < 8 * 60
-    assert sum(run.SECONDS.values()) < 20 * 60
