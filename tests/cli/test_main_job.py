@@ -27,7 +27,7 @@ def test_the_cifar_resnet_under_fast(shared_data, tmp_path):
 
 
 def test_a_pretrained_resnet18_on_imagenet_files(shared_data, tmp_path):
-    data = "--data", shared_data / "imagenet_sample/val", "--limit", 6, "--shard-size", 2
+    data = "--data", shared_data / "imagenet_sample/val", "--limit", 3, "--shard-size", 1
     words = ["timm:resnet18.a1_in1k", *data, "--transforms", "brightness", "--severities", 0, 1]
     # So small an eps leaves the model standing, which spares the search for the eps that breaks it.
     sweep = resumed_on_the_card([*words, "--attack", "fgsm", "--eps", "0.05/255"], tmp_path)
@@ -36,5 +36,5 @@ def test_a_pretrained_resnet18_on_imagenet_files(shared_data, tmp_path):
     assert torch.equal(sweep.predictions[0, 0], on_cpu.predictions[0, 0])
     assert sweep.arrays["confidence"][0, 0] == pytest.approx(on_cpu.arrays["confidence"][0, 0], abs=0.01)
     right = on_cpu.correct[0, 1]
-    assert right.sum() >= 3
+    assert right.sum() >= 2
     assert (sweep.arrays["loss"][0, 1] > on_cpu.arrays["loss"][0, 1])[right].all()

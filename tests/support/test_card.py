@@ -176,6 +176,15 @@ def test_rounding_follows_the_batch_size_and_nothing_else():
         assert 0 < (whole - halves).abs().max() < 1e-5
 
 
+@pytest.mark.cuda
+def test_a_convolution_keeps_its_layout_and_its_complaints():
+    layer, x = nn.Conv2d(4, 2, 1).cuda(), images(2, 4).cuda()
+    for layout in (torch.contiguous_format, torch.channels_last):
+        assert layer(x.contiguous(memory_format=layout)).is_contiguous(memory_format=layout)
+    with pytest.raises(RuntimeError, match="to have 4 channels"):
+        layer(x[:, :1])
+
+
 def test_autocast_for_cuda_applies():
     model, x, _ = classified(2)
     with imitated_card(), torch.autocast("cuda", torch.bfloat16):

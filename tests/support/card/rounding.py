@@ -28,15 +28,13 @@ def as_on_a_card(op, args, kwargs):
     if op is aten.convolution.default and _convolves_in_tf32(args[1], groups=args[8]):
         x, weight = tf32(args[0]), tf32(args[1])
         if args[8] == 1:
-            order = _order(x.shape[1], len(x))
-            x, weight = x[:, order], weight[order] if args[6] else weight[:, order]
+            x, weight = _shuffled(x, 1, len(x)), _shuffled(weight, 0 if args[6] else 1, len(x))
         return op(x, weight, *args[2:])
     if op is aten.convolution_backward.default and _convolves_in_tf32(args[2], groups=args[9]):
         return op(*map(tf32, args[:3]), *args[3:])
     if op in PRODUCTS and args[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         left, right = map(tf32, args[PRODUCTS[op] :])
-        order = _order(left.shape[-1], len(left))
-        return op(*args[: PRODUCTS[op]], left[..., order], right[..., order, :], **kwargs)
+        return op(*args[: PRODUCTS[op]], _shuffled(left, -1, len(left)), _shuffled(right, -2, len(left)), **kwargs)
     return op(*args, **kwargs)
 
 
@@ -49,7 +47,11 @@ def _convolves_in_tf32(weight, groups):
     return weight.dtype == torch.float32 and not is_depthwise and cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
 
 
+def _shuffled(x, dim, batch_size):
+    """Another batch size gets another kernel, which sums along `dim` in another order."""
+    return torch.empty_like(x).index_copy_(dim, _order(x.shape[dim], batch_size), x)
+
+
 @cache
 def _order(terms, batch_size):
-    """Another batch size gets another kernel, which sums in another order."""
     return torch.randperm(terms, generator=torch.Generator().manual_seed(batch_size))
