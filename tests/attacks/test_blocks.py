@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torchstress as ts
+from tests.support.card import imitated_card
 from tests.support.faults import before, quantise
 from tests.support.live_bytes import LiveBytes
 from tests.support.models import classified
@@ -51,6 +52,7 @@ def small_pieces(monkeypatch):
 def test_an_attack_holds_no_more_copies_than_it_says(kind, norm, options):
     (model, x, y), attack = linear(8 if kind is MinNorm else 64), kind(EPS[norm], norm=norm, **options)
     with Engine(model, batch_size=8 if kind is MinNorm else 2) as engine, LiveBytes() as live:
+        engine.is_repeatable = True
         attack.run(engine, x.clone(), y)
     assert attack.copies / 3 < live.peak / x.nbytes <= attack.copies
 
@@ -170,6 +172,19 @@ def test_chunks_that_a_block_crowded_out_grow_again_and_the_pool_shrinks():
 
     assert blocks.in_blocks(engine, 16, chunks, 16) == [[8], [8]]
     assert blocks.pool_bytes(engine) == pool // 2
+
+
+@pytest.mark.parametrize("study", [direct, swept, curve])
+@pytest.mark.parametrize("taken", [0, 0.8], ids=["empty", "nearly full"])
+def test_samples_that_outweigh_a_card_get_the_verdicts_of_a_cpu(study, taken):
+    (model, x, y), attack = linear(512, side=32), PGD(2e-3, steps=2)
+    expected, total = study(model, x, y, attack), 4 * x.nbytes
+    with imitated_card(memory=total):
+        held = torch.empty(int(taken * total), dtype=torch.uint8, device="cuda")
+        found = study(model.cuda(), x, y, attack)
+        del held
+    assert len(expected.unique()) > 1
+    torch.testing.assert_close(found, expected)
 
 
 def test_only_a_single_sample_that_does_not_fit_is_an_error():

@@ -1,3 +1,4 @@
+import copy
 import random
 from contextlib import nullcontext
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.counting import Cost, counting
 from torchstress.runtime.isolation import eval_mode, evaluating, frozen, private_rng, weights_kept
 from torchstress.runtime.placement import CPU
 
@@ -68,6 +70,31 @@ def test_buffers_written_in_eval_mode_come_back_in_their_own_storage():
     with eval_mode(model):
         model.seen += 1
     assert (model.seen.data_ptr(), float(model.seen.sum()), model.expanded.tolist()) == (address, 0, [1] * 4)
+
+
+def test_small_buffers_come_back_whatever_is_done_to_them():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    model.register_buffer("grown", torch.zeros(0))
+    model.register_buffer("unset", torch.full((2,), torch.nan))
+    found, address = copy.deepcopy(model.state_dict()), model[0].running_mean.data_ptr()
+    with eval_mode(model):
+        model[0].train()(torch.arange(4.0).view(2, 2))
+        model[1].running_var.numpy()[0] = 5
+    with eval_mode(model):
+        model.grown.resize_(3).fill_(1)
+        model[1].running_mean.data = model[1].running_mean.double()
+    torch.testing.assert_close(model.state_dict(), found, rtol=0, atol=0, equal_nan=True)
+    assert model[0].running_mean.data_ptr() == address
+
+
+def test_keeping_a_models_buffers_takes_no_operator_for_each():
+    def operators(layers):
+        model, cost = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(layers))), Cost()
+        with counting(model, cost), eval_mode(model):
+            pass
+        return cost.operators
+
+    assert operators(20) == operators(1)
 
 
 class Merging(nn.Identity):

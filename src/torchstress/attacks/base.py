@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchstress.attacks.blocks import block_rows, in_blocks
 from torchstress.attacks.logits import on_logits
-from torchstress.attacks.problem import Problem, Search
-from torchstress.attacks.recheck import checked_outputs, recheck
-from torchstress.attacks.result import AttackResult, in_units, joined, joined_clips
+from torchstress.attacks.problem import Problem, Search, check_inside
+from torchstress.attacks.recheck import attacked
+from torchstress.attacks.result import AttackResult, in_units, joined, joined_clips, normalized
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct, warn
@@ -40,6 +40,7 @@ from torchstress.tasks.registry import CLASSIFICATION, as_task
 from torchstress.transforms.sound.clips import Padded, are_unequal_clips
 
 UNSTATED_BOUNDS = (0.0, 1.0)
+_PLAIN = bool | int | float | str | None
 
 
 class Attack:
@@ -218,6 +219,11 @@ class Attack:
         """The peak memory of `run`, in multiples of its inputs, apart from the work on one batch."""
         return 16
 
+    @property
+    def climbs_from_x(self) -> bool:
+        """Whether `search` only takes gradient steps from the samples: it reads no key, and writes to no input."""
+        return False
+
     def rows_per_search(self, engine: Engine, row_elements: int, beside: int = 0) -> int:
         """Say how many samples one search holds on the device.
 
@@ -238,7 +244,7 @@ class Attack:
         own = {
             name: value
             for name, value in vars(self).items()
-            if name[0] != "_" and name != "eps" and isinstance(value, bool | int | float | str | None)
+            if name[0] != "_" and name != "eps" and isinstance(value, _PLAIN)
         }
         bounds = self.threat.bounds
         return {"name": self.name, "norm": self.norm, "bounds": bounds and list(bounds), **own}
@@ -299,26 +305,26 @@ class Attack:
                 engine.expect(task, normalization)
                 task = task.with_clean(engine.outputs(x)) if task.compares_with_clean else task
                 model_checks = ModelChecks(task, self, float(radius.max()))
-                alike: list[Any] = [(slice(None), None)] if clips is None else list(clips.groups())
-                groups = [(x[rows][..., :length], y[rows], radius[rows], rows) for rows, length in alike]
+                places = [] if clips is None else clips.groups()
+                groups = [
+                    (x[rows, ..., :length], y[rows], radius[rows], None if key is None else key[rows], goal.take(rows))
+                    for rows, length in places
+                ] or [(x, y, radius, key, goal)]
                 # A query attack has no queries to spare, and re-checks its own successes.
                 checked = check_once(model_checks, engine, *groups[0][:2]) if self.needs == "gradients" else Checked([])
-                parts = [
-                    self._run_in_blocks(engine, *group, None if key is None else key[rows], task, goal.take(rows))
-                    for *group, rows in groups
-                ]
-                record = self._provenance(engine, task, radius, goal)
-            result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in alike])
-            result = replace(result, label=y, provenance=record)
-            result = result if normalization is None else _normalized(result, normalization)
-            result = replace(result, findings=self.pooled_findings(result.findings, result.details, len(x)))
-            inaccurate = task.accuracy_findings(task.statistics(result.clean_logits, y.to(x.device)), y)
-        findings = distinct([*result.findings, *checked.findings, *model_checks.settings(x), *inaccurate])
-        warn(checked.news(findings))
-        return replace(result, findings=findings, passes=engine.passes)
+                parts = [self._run_in_blocks(engine, task, *group) for group in groups]
+                record = self._provenance(engine, task, model_checks.eps, goal)
+            result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in places])
+            result = result if normalization is None else normalized(result, normalization)
+            found = [*self.pooled_findings(result.findings, result.details, len(x)), *checked.findings]
+            found += model_checks.settings(x)
+            if len(x) >= task.fewest_to_judge:
+                found += task.accuracy_findings(task.statistics(result.clean_logits, y.to(x.device)), y)
+        warn(checked.news(findings := distinct(found)))
+        return replace(result, label=y, provenance=record, findings=findings, passes=engine.passes)
 
     def _run_in_blocks(
-        self, engine: Engine, x: Tensor, y: Tensor, eps: Tensor, key: Tensor | None, task: Task, goal: Goal
+        self, engine: Engine, task: Task, x: Tensor, y: Tensor, eps: Tensor, key: Tensor | None, goal: Goal
     ) -> AttackResult:
         """`run` for any number of samples. The same ones share a decision on any device, whatever its memory."""
         elements = x.shape[1:].numel() * task.footprint
@@ -347,9 +353,9 @@ class Attack:
             raise InputError("A target or a reject class needs a classifier, and class indices as labels.")
         return Goal.of(target, reject, y)
 
-    def _provenance(self, engine: Engine, task: Task, eps: Any, goal: Goal) -> dict[str, Any]:
+    def _provenance(self, engine: Engine, task: Task, eps: float, goal: Goal) -> dict[str, Any]:
         target = "given" if isinstance(goal.target, Tensor) else goal.target
-        aims = {"task": task.name, "target": target, "reject": goal.reject, "eps": float(torch.as_tensor(eps).max())}
+        aims = {"task": task.name, "target": target, "reject": goal.reject, "eps": eps}
         return provenance(engine.device, attack=self.settings(), precision=engine.precision, **aims, **engine.notes)
 
     def _call_on_table(
@@ -365,7 +371,7 @@ class Attack:
                     checked = check_once(model_checks, table.engine, table.x, table.y)
             result = self.run_on_table(table, threat, slice(None), eps, key, goal)
             result = replace(
-                result, label=table.y, provenance=self._provenance(table.engine, CLASSIFICATION, eps, goal)
+                result, label=table.y, provenance=self._provenance(table.engine, CLASSIFICATION, largest, goal)
             )
             findings = distinct([*result.findings, *checked.findings, *table.threat_findings(threat, largest)])
             findings += tuple(chance_findings(table.logits.argmax(1), table.y))
@@ -455,30 +461,21 @@ class Attack:
         if (unit := threat.ball.unit(x) if threat.is_relative else None) is not None:
             radius, threat = radius * unit, threat.absolute
         threat.check_rows(x)
-        _check_inside(threat, x, radius)
-        key = keys.fold(keys.content_key(x) if key is None else key.to(x.device), "attack", self.seed)
-        logits = engine.outputs(x) if logits is None else logits
+        check_inside(threat, x, radius)
+        if not self.climbs_from_x or isinstance(goal.target, str):
+            key = keys.fold(keys.content_key(x) if key is None else key.to(x.device), "attack", self.seed)
+        else:
+            key = x.new_zeros(len(x), dtype=torch.long)
+        logits = engine.outputs(x, before_gradient=self.climbs_from_x) if logits is None else logits
         task.check(logits, y, "before the attack")
         correct = task.correct(logits, y)
         start = None if start is None else piecewise(threat.project, x, start, radius)
         aim, aimed_at = goal.aim(task, logits, y, key)
         problem = Problem(x, aimed_at, radius, key, logits, start, aim, group, threat, examples)
-        adv_logits, examples_at = logits.clone(), []
-        rows = ((correct | (not stops_early)) & (radius > 0)).nonzero()[:, 0]
-        if start is not None and stops_early and len(rows):
-            adv_logits[rows] = checked_outputs(engine, task, start[rows])
-            is_right = aim.correct(adv_logits[rows], aimed_at[rows])
-            rows, fooled = rows[is_right], rows[~is_right]
-            examples_at.append((fooled, start[fooled]))
-        findings, details = task.findings(logits) + step_findings(self, float(radius.max())), ()
-        searched: dict[str, Tensor] = {}
-        if len(rows):
-            found, adv_logits[rows] = self._rechecked_search(engine, problem.take(rows))
-            examples_at.append((rows, found.candidates))
-            findings, searched = [*findings, *found.findings], found.rows
-        x_adv = x.clone()  # only now, since the search needed the room
-        for places, points in examples_at:
-            x_adv[places] = points
+        rows = (radius * correct if stops_early else radius).nonzero().squeeze(1)
+        findings = task.findings(logits) + step_findings(self, float(radius.max()))
+        search = partial(self._search_in_its_threat, engine)
+        x_adv, adv_logits, rows, found = attacked(engine, problem, rows, search, stops_early, self.climbs_from_x)
         result = AttackResult(
             x_adv=x_adv,
             robust=correct & aim.correct(adv_logits, aimed_at),
@@ -487,11 +484,11 @@ class Attack:
             clean_logits=logits,
             size=piecewise(lambda clean, point: threat.size(point - clean), x, x_adv),
             passes=Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward),
-            findings=distinct(findings),
-            details=(found.details,) if len(rows) and found.details else details,
+            findings=distinct([*findings, *found.findings]),
+            details=(found.details,) if found.details else (),
             is_estimate=self.is_estimate,
         )
-        result = self.conclude(result, problem, rows, searched)
+        result = self.conclude(result, problem, rows, found.rows)
         result = result if unit is None else in_units(result, unit)
         if goal.target is None:
             return result
@@ -523,11 +520,6 @@ class Attack:
             )
         return threat or self.threat
 
-    def _rechecked_search(self, engine: Engine, problem: Problem) -> tuple[Search, Tensor]:
-        search = partial(self._search_in_its_threat, engine)
-        candidates, logits = recheck(engine, problem, found := search(problem), search)
-        return replace(found, candidates=candidates), logits
-
     def _search_in_its_threat(self, engine: Engine, problem: Problem) -> Search:
         """`search`, during which `self.threat` is the problem's, for the subclasses that read it there."""
         if self.needs == "gradients" and self.undoes_probabilities:
@@ -552,23 +544,6 @@ class Attack:
             The findings of the whole run.
         """
         return tuple(findings)
-
-
-def _normalized(result: AttackResult, normalization: Normalization) -> AttackResult:
-    nearest = None if result.nearest is None else normalization(result.nearest)
-    return replace(result, x_adv=normalization(result.x_adv), nearest=nearest)
-
-
-def _check_inside(threat: Threat, x: Tensor, eps: Tensor) -> None:
-    """Clipping a sample to the bounds would be a perturbation that eps does not count."""
-    if threat.bounds is None or isinstance(threat, FeatureThreat):
-        return
-    (low, high), (least, most) = threat.bounds, torch.stack(torch.aminmax(x)).tolist()
-    if (least < low or most > high) and bool(((threat.size(threat.clip(x) - x) > 0.01 * eps + 1e-6) & (eps > 0)).any()):
-        raise InputError(
-            f"A transform takes the inputs to [{least:.4g}, {most:.4g}], outside the attack's bounds {[low, high]}, "
-            "so clipping them would pass for a success. Give it wider bounds or bounds=None, or clip in the transform."
-        )
 
 
 class NoAttack(Attack):

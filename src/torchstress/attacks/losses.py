@@ -14,7 +14,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def _own(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
-    return problem.task.loss(outputs, problem.y[rows])
+    return problem.task.loss(outputs, problem.y.index_select(0, rows))
 
 
 def _margin(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:

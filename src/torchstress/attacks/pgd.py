@@ -1,5 +1,6 @@
 """FGSM and PGD."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torchstress.attacks.base import Attack
 from torchstress.attacks.integer_pgd import search_with_whole_features
 from torchstress.attacks.losses import LOSSES, Loss, objective_for
 from torchstress.attacks.problem import Problem, Search
-from torchstress.attacks.search.ascent import ascend, gradient_findings, last_point
+from torchstress.attacks.search.ascent import Ascent, ascend, last_point
 from torchstress.core import checks, keys
 from torchstress.core.describing import describe
 from torchstress.core.errors import InputError, unknown
@@ -95,6 +96,10 @@ class PGD(Attack):
     def copies(self) -> int:
         return (6 if self.early_stop else 13) + 3 * (self.restarts > 1)
 
+    @property
+    def climbs_from_x(self) -> bool:
+        return not self.random_start and self.restarts == 1 and type(self).search is PGD.search
+
     def reach(self, eps: float) -> float:
         return self.steps * (self.step_size * eps if self.alpha is None else self.alpha)
 
@@ -107,28 +112,30 @@ class PGD(Attack):
     def _climb(self, engine: Engine, problem: Problem, steps: int, step_size: float | None, random: bool) -> Search:
         early_stop = self.early_stop and problem.task.stops_early
 
-        def attempt(part: Problem, restart: int) -> Any:
+        def attempt(part: Problem, restart: int) -> Ascent:
             loss, x, eps = objective_for(self.loss, part), part.x, part.eps
 
             def objective(outputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-                return loss(outputs, rows), ~part.task.correct(outputs, part.y[rows]) if early_stop else None
+                solved = ~part.task.correct(outputs, part.y.index_select(0, rows)) if early_stop else None
+                return loss(outputs, rows), solved
 
             key = keys.fold(part.key, "restart", restart) if restart else part.key
             start = part.threat.random_point(x, eps, key) if random or restart else x
             size, unit = (self.alpha or 0.0, torch.ones_like(eps)) if step_size is None else (step_size, eps)
             options: dict[str, Any] = {"step_sizes": [size] * steps, "unit": unit, "early_stop": early_stop}
-            return ascend(engine, x, start, objective, threat=part.threat, eps=eps, **options)
+            ascent = ascend(engine, x, start, objective, threat=part.threat, eps=eps, **options)
+            return ascent if self.restarts == 1 else replace(ascent, scored=None)  # which would hold its points
 
-        best, value, solved, flat, non_finite = vars(attempt(problem, 0)).values()
+        found = attempt(problem, 0)
+        best, value, solved, largest = found.best, found.value, found.solved, found.largest
         for restart in range(1, self.restarts):
             if not len(rows := (~solved).nonzero()[:, 0]):
                 break
             new = attempt(problem.take(rows), restart)
             best[rows] = choose((new.value > value[rows]) | new.value.isnan() | new.solved, new.best, best[rows])
             value[rows], solved[rows] = new.value.maximum(value[rows]), new.solved
-            flat[rows] &= new.flat
-            non_finite[rows] |= new.non_finite
-        return Search(best, gradient_findings(flat & ~solved, non_finite & ~solved), claimed=solved)
+            largest[rows] = new.largest.maximum(largest[rows])
+        return Search(best, found.findings(), claimed=solved, scored=found.scored)
 
     def perturb(
         self, model: Any, x: Tensor, y: Any = None, *, key: Tensor | None = None, task: str | Task | None = None

@@ -6,8 +6,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from torchstress.core.checks import extremes
+from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
 from torchstress.core.threat import Threat
+from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
 
@@ -57,6 +60,16 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """A forward pass without gradients: the `outputs` of `model` at `points[rows]`."""
+
+    model: object
+    points: Tensor
+    rows: Tensor
+    outputs: Tensor
+
+
+@dataclass(frozen=True)
 class Search:
     """What `Attack.search` returns.
 
@@ -66,6 +79,7 @@ class Search:
         details: JSON values that describe the run.
         rows: Optional fields of `AttackResult`, for the samples searched.
         claimed: Bool `[B]`: the samples that a gradient search took for fooled, and left at its first success.
+        scored: The last pass of a projected ascent. The re-check does not repeat it for the very same points.
     """
 
     candidates: Tensor
@@ -73,3 +87,16 @@ class Search:
     details: dict[str, Any] = field(default_factory=dict)
     rows: dict[str, Tensor] = field(default_factory=dict)
     claimed: Tensor | None = None
+    scored: Scored | None = None
+
+
+def check_inside(threat: Threat, x: Tensor, eps: Tensor) -> None:
+    """Clipping a sample to the bounds would be a perturbation that eps does not count."""
+    if threat.bounds is None or isinstance(threat, FeatureThreat):
+        return
+    (low, high), (least, most) = threat.bounds, extremes(x)
+    if (least < low or most > high) and bool(((threat.size(threat.clip(x) - x) > 0.01 * eps + 1e-6) & (eps > 0)).any()):
+        raise InputError(
+            f"A transform takes the inputs to [{least:.4g}, {most:.4g}], outside the attack's bounds {[low, high]}, "
+            "so clipping them would pass for a success. Give it wider bounds or bounds=None, or clip in the transform."
+        )

@@ -1,4 +1,4 @@
-"""The fresh forward pass that decides every verdict, and what an attack does where it overturns a success."""
+"""The forward pass that decides every verdict, and what an attack does where it overturns a success."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchstress.attacks.problem import Problem, Search
+from torchstress.attacks.problem import Problem, Scored, Search
 from torchstress.attacks.search.ascent import ascend
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
@@ -20,13 +20,68 @@ _PUSH_STEPS = (0.1, 0.05, 0.02, 0.01)
 _RETRIES = 3
 
 
-def checked_outputs(engine: Engine, task: Task, candidates: Tensor) -> Tensor:
-    if not all(map(math.isfinite, torch.stack(torch.aminmax(candidates)).tolist())):
+def attacked(
+    engine: Engine,
+    problem: Problem,
+    rows: Tensor,
+    search: Callable[[Problem], Search],
+    tries_start: bool,
+    only_reads: bool,
+) -> tuple[Tensor, Tensor, Tensor, Search]:
+    """All samples with `rows` attacked, and the outputs at them; then the rows that needed a search, and its answer."""
+    examples = []
+    if problem.start is not None and tries_start and len(rows):
+        outputs = checked_outputs(engine, problem.task, problem.start, rows)
+        fooled = ~problem.task.correct(outputs, problem.y[rows])
+        examples.append((rows[fooled], problem.start[rows[fooled]], outputs[fooled]))
+        rows = rows[~fooled]
+    found, is_whole = Search(problem.x), len(rows) == len(problem)
+    if len(rows):
+        todo = problem if only_reads and is_whole else problem.take(rows)
+        candidates, outputs = recheck(engine, todo, found := search(todo), search)
+        found, todo = (
+            Search(candidates, found.findings, found.details, found.rows),
+            problem,
+        )  # frees the search's copies
+        if is_whole and only_reads:
+            return candidates, outputs, rows, found
+        examples.append((rows, candidates, outputs))
+    x_adv, logits = problem.x.clone(), problem.logits.clone()  # only now, since the search needed the room
+    for places, points, outputs in examples:
+        x_adv[places], logits[places] = points, outputs
+    return x_adv, logits, rows, found
+
+
+def checked_outputs(engine: Engine, task: Task, candidates: Tensor, rows: Tensor | None = None) -> Tensor:
+    """The outputs at `candidates`, or at their `rows`."""
+    if not all(map(math.isfinite, checks.extremes(candidates))):
         raise InputError(
             "The attack produced NaN, most likely from non-finite gradients, so those samples have no verdict. "
             "Run torchstress.diagnose on the model."
         )
-    logits = engine.outputs(candidates)
+    if rows is None:
+        logits = engine.outputs(candidates)
+    else:
+        logits = engine.map(len(rows), lambda chunk: engine(candidates[rows[chunk]]), candidates.shape[1:].numel())
+    checks.check_finite_output(task.usable(logits), "under attack")
+    return logits
+
+
+def _outputs_at(engine: Engine, task: Task, candidates: Tensor, scored: Scored | None) -> Tensor:
+    """`checked_outputs`, but with no second pass where the search's last one was at the candidate, bit for bit."""
+    if scored is None or scored.model is not engine.model or scored.points.shape != candidates.shape:
+        return checked_outputs(engine, task, candidates)
+    if len(scored.rows) == len(candidates) and torch.equal(candidates, scored.points):
+        logits = scored.outputs
+    else:
+        is_known = torch.zeros(len(candidates), dtype=torch.bool, device=candidates.device).index_fill_(
+            0, scored.rows, True
+        )
+        rows = (~is_known | (candidates != scored.points).flatten(1).any(1)).nonzero()[:, 0]
+        logits = scored.outputs.new_empty(len(candidates), *scored.outputs.shape[1:])
+        logits.index_copy_(0, scored.rows, scored.outputs).index_copy_(
+            0, rows, checked_outputs(engine, task, candidates, rows)
+        )
     checks.check_finite_output(task.usable(logits), "under attack")
     return logits
 
@@ -40,14 +95,15 @@ def recheck(
     TF32 or half precision, and a random model draws again. Counting those rows as robust would overstate the model.
     """
     candidates = _allowed(problem, found)
-    logits = checked_outputs(engine, problem.task, candidates)
+    logits = _outputs_at(engine, problem.task, candidates, found.scored)
     if found.claimed is not None:
         overturned = found.claimed & problem.task.correct(logits, problem.y)
-        if len(rows := overturned.nonzero()[:, 0]):
+        if overturned.any():
+            rows = overturned.nonzero()[:, 0]
             pushed = _push(engine, problem.take(rows), candidates[rows])
             candidates = candidates.index_copy(0, rows, pushed)
             logits = logits.index_copy(0, rows, checked_outputs(engine, problem.task, pushed))
-    if has_eot(engine.model) and problem.task.stops_early:
+    if not engine.is_repeatable and has_eot(engine.model) and problem.task.stops_early:
         return _retry_close_calls(engine, problem, candidates.clone(), logits.clone(), search)
     return candidates, logits
 

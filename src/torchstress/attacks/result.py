@@ -14,6 +14,7 @@ from torchstress.attacks.attack_report import AttackReport
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.stats import share
+from torchstress.runtime.adapters.normalization import Normalization
 from torchstress.runtime.engine import Passes
 from torchstress.transforms.sound.clips import Padded
 
@@ -151,6 +152,8 @@ class AttackResult:
 
 
 def joined(parts: Sequence[AttackResult], device: torch.device) -> AttackResult:
+    if len(parts) == 1 and parts[0].x_adv.device == device:
+        return parts[0]
     arrays: dict[str, Any] = {
         item.name: torch.cat([getattr(part, item.name).to(device) for part in parts])
         if len(parts) > 1
@@ -185,3 +188,8 @@ def in_units(result: AttackResult, unit: Tensor) -> AttackResult:
     return replace(
         result, size=result.size / unit, distance=None if result.distance is None else result.distance / unit
     )
+
+
+def normalized(result: AttackResult, normalization: Normalization) -> AttackResult:
+    nearest = None if result.nearest is None else normalization(result.nearest)
+    return replace(result, x_adv=normalization(result.x_adv), nearest=nearest)

@@ -33,6 +33,12 @@ def as_tensor(values: Any, what: str) -> Tensor:
         ) from error
 
 
+def extremes(values: Tensor) -> list[float]:
+    """The lowest and the highest value; NaN if there is one."""
+    ends = torch.aminmax(values)
+    return [end.item() for end in ends] if values.is_cpu else torch.stack(ends).tolist()  # one wait for a device
+
+
 def as_rows(x: Any, bounds: tuple[float, float] | None = None) -> Tensor:
     """Finite floating-point rows `[B, ...]`, inside `bounds` where given.
 
@@ -49,7 +55,7 @@ def as_rows(x: Any, bounds: tuple[float, float] | None = None) -> Tensor:
             # A tensor divisor: CUDA multiplies by a scalar's reciprocal, which is one ULP off the CPU.
             return x.float().div_(torch.full((), 255.0, device=x.device))
         x = x.float()
-    low, high = torch.stack(torch.aminmax(x)).tolist()
+    low, high = extremes(x)
     if not (math.isfinite(low) and math.isfinite(high)):
         row = int((~x.isfinite()).flatten(1).any(1).nonzero()[0])
         raise InputError(f"Inputs hold NaN or infinity (first in sample {row}). Fix or remove those samples.")
@@ -172,7 +178,7 @@ def check_finite_output(finite: Tensor, where: str) -> None:
 
 def usable_logits(logits: Tensor) -> Tensor:
     """Rows `[B]` that have a prediction. Classes masked with -inf are fine."""
-    return logits.amax(1).isfinite()
+    return logits.amax(1).abs() < torch.inf
 
 
 def check_logits(logits: Tensor, y: Tensor, where: str) -> None:

@@ -12,12 +12,14 @@ from torchstress.core.version import __version__
 
 CUDNN_FLAGS = {"deterministic": True, "benchmark": False}
 """What every run sets while it lasts."""
+_HOST = f"CPU ({platform.machine()})"
+_VERSIONS = {"numpy": np.__version__, "python": platform.python_version()}
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"CPU ({platform.machine()})" if device.type == "cpu" else device.type
+    return _HOST if device.type == "cpu" else device.type
 
 
 def numerics(device: torch.device) -> dict[str, Any]:
@@ -45,6 +47,5 @@ def provenance(device: torch.device | None = None, **details: Any) -> dict[str, 
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": device_name(device),
         **numerics(device),
-        "numpy": np.__version__,
-        "python": platform.python_version(),
+        **_VERSIONS,
     }

@@ -28,12 +28,13 @@ def per_row(value: float | Tensor, x: Tensor, name: str) -> Tensor:
         raise InputError(
             f"{name} has shape {list(value.shape)} for {len(x)} samples. Give one number, or one per sample."
         )
-    return value.to(x.device, working_dtype(x)).reshape(-1).expand(len(x))
+    value = value.to(x.device, working_dtype(x))
+    return value if value.shape == x.shape[:1] else value.reshape(-1).expand(len(x))
 
 
 def along(value: Tensor, x: Tensor) -> Tensor:
     """`[B]` shaped to broadcast against `x`."""
-    return value.reshape(len(value), *[1] * (x.ndim - 1))
+    return value.reshape(-1, *(1,) * (x.ndim - 1))
 
 
 def choose(mask: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ def choose(mask: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
 
 def piecewise(compute: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
     """`compute(x, *others)` for a function of each row alone, in pieces whose temporaries are small beside `x`."""
-    count = min(_MOST_PIECES, len(x), x.numel() // (_HOST_PIECE if x.is_cpu else _DEVICE_PIECE))
+    count = min(_MOST_PIECES, x.shape[0], x.numel() // (_HOST_PIECE if x.is_cpu else _DEVICE_PIECE))
     if count < 2:
         return compute(x, *others)
     whole, size = None, -(-len(x) // count)

@@ -60,10 +60,9 @@ class Threat:
         Args:
             eps: Radii `[B]`.
         """
-        low, high, uneven = torch.stack([*torch.aminmax(eps), (eps * (eps != eps.round())).max()]).tolist()
-        checks.as_number(low, "eps")
-        self.ball.check_eps(checks.as_number(high, "eps"), self.bounds)
-        if self.ball.round_eps(uneven) != uneven:
+        radii = sorted((checks.as_number(radius, "eps") for radius in set(eps.flatten().tolist())), reverse=True)
+        self.ball.check_eps(radii[0], self.bounds)
+        if uneven := next((radius for radius in radii if radius % 1 and self.ball.round_eps(radius) != radius), None):
             raise InputError(f"eps is {uneven:g}, but {self.norm} counts what may change. Give a whole number.")
 
     def check_rows(self, x: Tensor) -> None:
@@ -152,7 +151,7 @@ class Threat:
             Allowed points `[B, ...]`. One that was allowed already is unchanged.
         """
         if self.ball.is_sparse:  # sorting holds up to 20 times the rows
-            return piecewise(lambda *rows: self.ball.project(*rows, self.bounds), x, candidate, eps)
+            return piecewise(lambda x, point, eps: self.ball.project(x, point, eps, self.bounds), x, candidate, eps)
         return self.ball.project(x, candidate, eps, self.bounds)
 
     def contains(self, x: Tensor, candidate: Tensor, eps: Tensor) -> Tensor:
@@ -211,4 +210,4 @@ class Threat:
         Returns:
             Allowed points `[B, ...]`.
         """
-        return piecewise(lambda *rows: self.ball.random_point(*rows, self.bounds), x, eps, key)
+        return piecewise(lambda x, eps, key: self.ball.random_point(x, eps, key, self.bounds), x, eps, key)

@@ -49,7 +49,7 @@ def _explain(error: Exception) -> None:
 
 def _written_unseen(given: Tensor, x: Tensor) -> bool:
     """Writes through NumPy or `.data` leave the version alone. Off the CPU, looking would synchronise."""
-    return x.device.type == "cpu" and not torch.equal(given.detach(), x.detach().to(given.dtype))
+    return x.is_cpu and not torch.equal(given, x.to(given.dtype))
 
 
 def unwrap_model(model: Any) -> Any:
@@ -124,6 +124,11 @@ class Engine:
         self._detector: DetectorCall | None = None
         self.inner_bounds: tuple[float, float] | None = None
         """For a model that clamps its input: how far inside the bounds a search must take its gradients."""
+        self.is_repeatable = False
+        """Whether the model checks have found that a sample's outputs follow from that sample alone."""
+        self.shares_passes = False
+        """Whether they have also found that recording a graph changes no bit of the outputs."""
+        self._graph: tuple[Tensor, Tensor, Tensor] | None = None
         self.layout = torch.contiguous_format
         """The memory layout in which a sweep sends its images. The model checks choose it."""
         self.notes: dict[str, str] = {}
@@ -158,14 +163,15 @@ class Engine:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
             if self._moves:
+                stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(placed(self.model, self.device))
             stack.enter_context(evaluating(self.networks, self.device, self.seed))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._graph = None
         self._stack.close()
 
     @cached_property
@@ -275,6 +281,7 @@ class Engine:
         Returns:
             An engine that shares this one's pass counts.
         """
+        self._graph = None
         twin = copy.copy(self)
         twin.model = model
         return twin
@@ -333,17 +340,37 @@ class Engine:
             return cast(Chunk, torch.cat(chunks))
         return cast(Chunk, tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True)))
 
-    def outputs(self, x: Tensor) -> Tensor:
+    def outputs(self, x: Tensor, *, before_gradient: bool = False) -> Tensor:
         """Call the model on any number of samples, in chunks.
 
         Args:
             x: Inputs `[B, ...]`.
+            before_gradient: The next `gradient` is likely to be at this very tensor, and may then use the same pass.
 
         Returns:
             The outputs `[B, ...]`.
         """
         self.measure(x)
-        return self.map(len(x), lambda rows: self(x[rows].to(self.device)), x.shape[1:].numel())
+        elements, self._graph = x.shape[1:].numel(), None
+        if before_gradient and self.shares_passes and len(x) <= self.chunk_rows(elements, grad=True):
+
+            def recorded(rows: slice) -> Tensor:
+                point, outputs = self._recorded(x, rows)
+                self._graph = (x, point, outputs) if len(point) == len(x) else None
+                return outputs.detach().clone()
+
+            return self.map(len(x), recorded, elements, grad=True)
+        return self.map(len(x), lambda rows: self(x[rows].to(self.device)), elements)
+
+    def _recorded(self, x: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """Those rows as the leaf of a graph, and its outputs."""
+        graph, self._graph = self._graph, None
+        if graph is not None and graph[0] is x and rows.stop - rows.start == len(x):
+            return graph[1:]
+        del graph
+        with torch.enable_grad():
+            point = (x[rows].clone() if x.is_inference() else x[rows].detach()).requires_grad_()
+            return point, self(point)
 
     def gradient(self, x: Tensor, objective: Callable[[Tensor, slice], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """Take the gradient of an objective in the input, in chunks.
@@ -357,9 +384,10 @@ class Engine:
         """
 
         def compute(rows: slice) -> tuple[Tensor, ...]:
+            point, outputs = self._recorded(x, rows)
             with torch.enable_grad():
-                point = (x[rows].clone() if x.is_inference() else x[rows].detach()).requires_grad_()
-                value, *extras = objective(self(point), rows)
+                value, *extras = objective(outputs, rows)
+                del outputs
                 gradient = self.backward(value, point)
             return gradient, value.detach(), *(extra.detach() for extra in extras)
 

@@ -1,10 +1,12 @@
 """Contexts that leave the caller's model and random state as they were found."""
 
+import math
 import operator
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import chain
 from typing import TypeGuard
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 from torchstress.core.provenance import CUDNN_FLAGS
 from torchstress.runtime import compat
 from torchstress.runtime.adapters.find_modules import networks
+
+_JOINED = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
 
 
 def _cards(device: torch.device) -> list[int]:
@@ -39,12 +43,17 @@ def seed_globals(seed: int, device: torch.device) -> None:
 def private_rng(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and torch, and put their states back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    host_state, card_states = torch.get_rng_state(), {card: torch.cuda.get_rng_state(card) for card in _cards(device)}
     try:
-        with torch.random.fork_rng(_cards(device), device_type="cuda"):
-            seed_globals(seed, device)
-            yield
+        seed_globals(seed, device)
+        yield
     finally:
+        torch.set_rng_state(host_state)
+        for card, state in card_states.items():
+            torch.cuda.set_rng_state(state, card)
         random.setstate(python_state)
+        if isinstance(numpy_state, tuple):  # NumPy reads the words one by one, and a list's three times as fast
+            numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
         np.random.set_state(numpy_state)
 
 
@@ -65,45 +74,89 @@ def _holds_tensor(value: object) -> bool:
     return any(map(_holds_tensor, value)) if isinstance(value, tuple | list) else isinstance(value, Tensor)
 
 
+class _Values:
+    """What some tensors hold. A network has hundreds of small ones, which are copied and compared together."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.alone: list[tuple[Tensor, Tensor]] = []
+        kinds: dict[Hashable, list[Tensor]] = {}
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.ndim <= 1 and tensor.dtype in _JOINED and _is_dense(tensor):
+                kinds.setdefault((tensor.device, tensor.dtype, tensor.ndim), []).append(tensor)
+            else:
+                self.alone.append((tensor, tensor.clone()))
+        self.together = [(alike, _forms(alike), _joined(alike)) for alike in kinds.values()]
+
+    def put_back(self) -> None:
+        for tensor, value in self.alone:
+            _put_back(tensor, value)
+        for alike, forms, values in self.together:
+            if _forms(alike) != forms or not torch.equal(_joined(alike), values):
+                shapes = [shape for shape, _, _ in forms]
+                for tensor, shape, value in zip(alike, shapes, values.split([*map(math.prod, shapes)]), strict=True):
+                    _put_back(tensor, value.view(shape).clone())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _forms(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)
+
+
 @contextmanager
-def tensors_kept(model: nn.Module) -> Iterator[None]:
+def tensors_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Restore buffers that change even in eval mode (observers, caches), and the tensors that a forward pass keeps."""
     saved = [
-        (m, dict(vars(m)), [(n, b, b.clone()) for n, b in compat.own_buffers(m).items() if _is_restorable(b)])
-        for m in model.modules()
+        (m, vars(m).copy(), [(name, b) for name, b in compat.own_buffers(m).items() if _is_restorable(b)])
+        for m in modules
     ]
-    held = (value for _, attributes, _ in saved for value in attributes.values() if isinstance(value, Tensor))
-    loose = [(tensor, tensor.clone()) for tensor in held if _is_restorable(tensor) and not tensor.requires_grad]
+    held = list(chain.from_iterable(attributes.values() for _, attributes, _ in saved))
+    # By type, since `isinstance` is slow for tensors, and each module has some twenty attributes.
+    kinds = {kind for kind in set(map(type, held)) if issubclass(kind, Tensor)}
+    loose = [value for value in held if type(value) in kinds] if kinds else []
+    loose = [tensor for tensor in loose if _is_restorable(tensor) and not tensor.requires_grad]
+    values = _Values([*loose, *(buffer for _, _, buffers in saved for _, buffer in buffers)])
     try:
         yield
     finally:
-        for tensor, value in loose:
-            _put_back(tensor, value)
+        values.put_back()
         for module, attributes, buffers in saved:
-            now, table = vars(module), compat.own_buffers(module)
+            now = vars(module)
             untouched = len(now) == len(attributes) and all(map(operator.is_, now.values(), attributes.values()))
             replaced = not untouched and any(
                 now.get(name) is not attributes.get(name) and _holds_tensor((now.get(name), attributes.get(name)))
                 for name in now.keys() | attributes.keys()
             )
-            for name, buffer, value in buffers:
-                if name not in table or table[name] is not buffer:
+            for name, buffer in buffers:
+                if name not in (table := compat.own_buffers(module)) or table[name] is not buffer:
                     table[name], replaced = buffer, True
-                _put_back(buffer, value)
             if replaced:
                 for name in [name for name in now if name not in attributes and _holds_tensor(now[name])]:
                     del now[name]
                 now.update(attributes)  # all of them: a cached tensor comes with a note of what it was made for
 
 
+def _only_sets_its_flag(module: nn.Module) -> bool:
+    kind, own = type(module), vars(module)
+    return kind.train is nn.Module.train and kind.eval is nn.Module.eval and "train" not in own and "eval" not in own
+
+
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Evaluate, then restore each submodule's own mode, its buffers and the tensors that it holds."""
+    modules = list(model.modules())
     # A frozen TorchScript module has no mode.
-    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    with tensors_kept(model):
-        with suppress(NotImplementedError):  # an exported program has its mode built in
-            model.eval()
+    modes = [(module, module.training) for module in modules if hasattr(module, "training")]
+    with tensors_kept(modules):
+        if any(training or not _only_sets_its_flag(module) for module, training in modes):
+            with suppress(NotImplementedError):  # an exported program has its mode built in
+                model.eval()
         try:
             yield
         finally:
@@ -113,7 +166,8 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
                     with suppress(NotImplementedError):
                         module.train(training)
             for module, training in modes:
-                module.training = training
+                if module.training != training:
+                    module.training = training
 
 
 def _rewinder(value: object) -> Callable[[], object] | None:
@@ -171,28 +225,36 @@ def _outside_autocast(device: torch.device) -> Iterator[None]:
     torch keeps cast weights until the outermost region ends. Inside any region, even a disabled one, a model with an
     autocast of its own would go on using the weights of its first pass.
     """
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type):
-            stack.callback(torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type))
-            torch.set_autocast_enabled(device.type, False)
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        depth = torch.autocast_increment_nesting()  # there is no other way to read it
-        torch.autocast_decrement_nesting()
-        for _ in range(depth - 1):
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    was_on = has_autocast and torch.is_autocast_enabled(device.type)
+    caches = torch.is_autocast_cache_enabled()
+    depth = torch.autocast_increment_nesting() - 1  # there is no other way to read it
+    try:
+        for _ in range(depth + 1):
             torch.autocast_decrement_nesting()
-            stack.callback(torch.autocast_increment_nesting)
+        if was_on:
+            torch.set_autocast_enabled(device.type, False)
+        torch.set_autocast_cache_enabled(False)
         yield
+    finally:
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+        if has_autocast:
+            torch.set_autocast_enabled(device.type, was_on)
+        torch.set_autocast_cache_enabled(caches)
 
 
 @contextmanager
 def repeatable_cudnn() -> Iterator[None]:
     """A training script's `cudnn.benchmark` would time kernels for each new shape, and pick others each run."""
-    with ExitStack() as stack:
+    found = {name: getattr(torch.backends.cudnn, name) for name in CUDNN_FLAGS}
+    try:
         for name, value in CUDNN_FLAGS.items():
-            stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
             setattr(torch.backends.cudnn, name, value)
         yield
+    finally:
+        for name, value in found.items():
+            setattr(torch.backends.cudnn, name, value)
 
 
 @contextmanager
@@ -201,12 +263,14 @@ def evaluating(models: Iterable[nn.Module], device: torch.device, seed: int = 0)
 
     Works inside `no_grad`, `inference_mode` and autocast.
     """
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(_outside_autocast(device))
-        stack.enter_context(private_rng(device, seed))
-        stack.enter_context(repeatable_cudnn())
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _outside_autocast(device),
+        private_rng(device, seed),
+        repeatable_cudnn(),
+        ExitStack() as stack,
+    ):
         if device.type == "cuda":  # so that a bare "cuda" in the model's code means this card
             stack.enter_context(torch.cuda.device(device))
         for network in models:

@@ -27,6 +27,8 @@ class Task:
     """The metrics for which lower is better. Reports show them as they are, and others in [0, 1] as percentages."""
     stops_early: bool = True
     """Whether an attack is done with a sample once it is not `correct`. If not, it raises the loss to the end."""
+    fewest_to_judge: int = 1
+    """On fewer samples `accuracy_findings` finds nothing."""
     footprint: int = 1
     """About how many times the size of its input a sample's outputs take. Shards hold that many times fewer."""
     verdict_metric: str = "accuracy"

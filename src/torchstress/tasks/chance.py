@@ -7,7 +7,7 @@ from torchstress.core.findings import Finding
 from torchstress.core.stats import binomial_cdf
 from torchstress.core.text import percent
 
-_FEWEST_SAMPLES, _FEWEST_OTHERS = 5, 4
+FEWEST_SAMPLES, _FEWEST_OTHERS = 5, 4
 _SIGNIFICANCE = 0.005
 _LEAST_SHOWN = 0.0005  # less would be printed as 0.0%
 _MEND = (
@@ -20,7 +20,7 @@ def chance_findings(prediction: Tensor, y: Tensor) -> list[Finding]:
     """From predicted and true classes `[N]`. Few samples, or few of a class, raise nothing for lack of evidence."""
     prediction, y, n = prediction.cpu().long(), y.cpu(), len(y)
     right = int((prediction == y).sum())
-    if n < _FEWEST_SAMPLES:
+    if n < FEWEST_SAMPLES:
         return []
     if n - right >= _FEWEST_OTHERS and bool((prediction == prediction[0]).all()):
         evidence = (

@@ -10,7 +10,7 @@ from torchstress.core import checks
 from torchstress.core.findings import Finding
 from torchstress.core.stats import share
 from torchstress.tasks.base import Task
-from torchstress.tasks.chance import chance_findings
+from torchstress.tasks.chance import FEWEST_SAMPLES, chance_findings
 from torchstress.tasks.probabilities import probability_form
 
 TOP_K = 5
@@ -23,6 +23,7 @@ class Classification(Task):
     name = "classification"
     metrics: tuple[str, ...] = ("accuracy", "top5", "balanced_accuracy", "worst_class_accuracy", "ece")
     errors: tuple[str, ...] = ("ece",)
+    fewest_to_judge = FEWEST_SAMPLES
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return log_odds(outputs, y)
@@ -112,6 +113,9 @@ def _calibration_error(confidence: Tensor, correct: Tensor) -> float:
 
 
 def _saturation_findings(logits: Tensor) -> list[Finding]:
+    least, most = checks.extremes(logits)
+    if most - least <= 80:
+        return []
     top = logits.float().topk(2, dim=1).values
     gap = float((top[:, 0] - top[:, 1]).median())
     # Beyond a gap of about 88 the runner-up's float32 probability, and so its gradient, underflows.
@@ -136,7 +140,8 @@ def log_odds(logits: Tensor, y: Tensor) -> Tensor:
     Cross-entropy is the softplus of this, so both have the same steepest direction; but this one's gradient does
     not underflow when the softmax saturates.
     """
-    return other_logits(logits, y).logsumexp(1) - logits.gather(1, y[:, None])[:, 0]
+    label = y.unsqueeze(1)
+    return logits.scatter(1, label, -torch.inf).logsumexp(1) - logits.gather(1, label).squeeze(1)
 
 
 def margin(logits: Tensor, y: Tensor) -> Tensor:

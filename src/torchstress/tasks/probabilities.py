@@ -37,8 +37,8 @@ def inverse_tanh(outputs: Tensor) -> Tensor:
 def probability_form(outputs: Tensor) -> Form | None:
     """The form of `outputs` `[B, classes]`, if they are probabilities."""
     outputs = outputs.float()
-    if not bool(outputs.min() >= 0):
-        if bool(outputs.min() >= -1) and _look_squashed((outputs + 1) / 2) and _crowd_at_both_ends(outputs):
+    if not (least := float(outputs.min())) >= 0:
+        if -1 <= least < -0.98 and _look_squashed((outputs + 1) / 2) and _crowd_at_both_ends(outputs):
             return Form("crowd toward -1 and 1 and never pass them", "Remove the final tanh.", inverse_tanh)
         return None
     if are_probabilities(outputs):
@@ -72,4 +72,4 @@ def _look_squashed(outputs: Tensor) -> bool:
 
 def _crowd_at_both_ends(outputs: Tensor) -> bool:
     """Cosines lie within [-1, 1] too, but only those of two classes can be this near the ends."""
-    return outputs.shape[1] > 2 and bool((outputs.abs() > 0.9).float().mean() > 0.2 and outputs.min() < -0.98)
+    return outputs.shape[1] > 2 and bool((outputs.abs() > 0.9).float().mean() > 0.2)

@@ -67,7 +67,7 @@ def test_a_gpus_schedule_gives_the_same_examples_in_few_shapes_with_few_waits(ki
         out = attack(model, x, y)
     assert 0 < expected.robust.sum() < len(x)
     torch.testing.assert_close(out.x_adv, expected.x_adv)
-    assert set(cost.sizes) <= {16, 8}
+    assert sum(calls for size, calls in cost.sizes.items() if size not in (16, 8)) <= (kind is PGD)  # its last points
     assert cost.waits * 3 < cost.calls
 
 

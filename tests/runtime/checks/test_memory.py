@@ -17,8 +17,8 @@ ATTACK = FGSM(0.01, early_stop=False)
 
 
 def extra_passes(model, x, y):
-    """Beyond FGSM's own five for each row: clean, forward and backward, its result and the re-check."""
-    return ATTACK(model, x, y).passes.total - 5 * len(x)
+    """Beyond FGSM's own three for each row: forward, backward, and forward at the example."""
+    return ATTACK(model, x, y).passes.total - 3 * len(x)
 
 
 def train(model, x, y):
@@ -35,23 +35,34 @@ def test_adversarial_training_pays_once(wrap):
     for _ in range(4):
         extra.append(extra_passes(wrap(model), x, y))
         train(model, x, y)
-    assert extra == [36, 0, 0, 0]
+    assert extra == [38, 0, 0, 0]
 
 
 def test_an_unchanged_model_replays_two_rows_and_another_checkpoint_is_checked_anew():
     model, x, y = classified(16)
-    assert [extra_passes(model, x, y) for _ in range(3)] == [36, 2, 2]
+    assert [extra_passes(model, x, y) for _ in range(3)] == [38, 2, 2]
     model.load_state_dict(small_cnn(seed=1).state_dict())
-    assert extra_passes(model, x, model(x).argmax(1)) == 36
+    assert extra_passes(model, x, model(x).argmax(1)) == 38
 
 
-def test_a_change_of_behaviour_is_seen_whatever_its_cause():
-    model, x, y = classified(16)
+@pytest.mark.parametrize("n", [1, 16])
+def test_a_change_of_behaviour_is_seen_whatever_its_cause(n):
+    model, x, y = classified(n)
     settings = {"noise": 0.0}
     noisy = before(lambda rows: rows + settings["noise"] * torch.randn_like(rows) if settings["noise"] else rows, model)
     for noise, found in [(0, []), (0, []), (0.1, ["randomised-model"]), (0.1, ["randomised-model"]), (0, [])]:
         settings["noise"] = noise
         assert [finding.code for finding in ATTACK(noisy, x, y).findings] == found
+
+
+def test_what_one_sample_cannot_show_is_seen_in_the_next_batch():
+    model, x, y = classified(3)
+    settings = {"mix": 0.0}
+    mixing = before(lambda rows: rows.lerp(rows.mean(0), settings["mix"]), model)
+    for rows in (slice(1), slice(3)):
+        assert not ATTACK(mixing, x[rows], y[rows]).findings
+    settings["mix"] = 0.9
+    assert "batch-dependent" in [finding.code for finding in ATTACK(mixing, x, y).findings]
 
 
 def test_a_switch_is_seen_even_during_training():
@@ -74,6 +85,15 @@ def test_the_memory_does_not_keep_a_model_alive():
 def test_a_random_model_gives_the_same_examples_whether_or_not_it_is_checked():
     model, x, y = classified(8)
     noisy = before(lambda rows: rows + 0.1 * torch.randn_like(rows), model)
+    assert torch.equal(ATTACK(noisy, x, y).x_adv, ATTACK(noisy, x, y).x_adv)
+
+
+def test_a_model_that_has_just_turned_random_gives_the_examples_that_it_will_give_again():
+    model, x, y = classified(8)
+    settings = {"noise": 0.0}
+    noisy = before(lambda rows: rows + settings["noise"] * torch.randn_like(rows), model)
+    ATTACK(noisy, x, y)
+    settings["noise"] = 0.1
     assert torch.equal(ATTACK(noisy, x, y).x_adv, ATTACK(noisy, x, y).x_adv)
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchstress.attacks.problem import Problem
+from torchstress.attacks.problem import Problem, Scored
 from torchstress.attacks.search.runner import run
 from torchstress.attacks.search.step import Method, State
+from torchstress.core.checks import extremes
 from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
 from torchstress.core.threat import Threat
@@ -25,12 +26,25 @@ class Ascent:
     best: Tensor
     value: Tensor
     solved: Tensor
-    flat: Tensor
-    """The gradient was zero at every step."""
-    non_finite: Tensor
-    """The gradient held NaN or infinity at some step."""
+    largest: Tensor
+    """The largest magnitude in any of the gradients."""
+    scored: Scored | None = None
+    """The pass at the last points, on a model that would repeat it."""
+
+    @property
+    def flat(self) -> Tensor:
+        """The gradient was zero at every step."""
+        return self.largest == 0
+
+    @property
+    def non_finite(self) -> Tensor:
+        """The gradient held NaN or infinity at some step."""
+        return ~self.largest.isfinite()
 
     def findings(self) -> list[Finding]:
+        least, most = extremes(self.largest)
+        if least > 0 and most < torch.inf:
+            return []
         return gradient_findings(self.flat & ~self.solved, self.non_finite & ~self.solved)
 
 
@@ -51,6 +65,7 @@ def gradient_findings(flat: Tensor, non_finite: Tensor) -> list[Finding]:
 
 @dataclass(frozen=True)
 class _ProjectedAscent(Method):
+    rows: Tensor
     x: Tensor
     eps: Tensor
     threat: Threat
@@ -59,22 +74,19 @@ class _ProjectedAscent(Method):
     unit: Tensor
     momentum: float
     early_stop: bool
-    scores_last_point = True
 
     def objective(self, state: State, outputs: Tensor) -> tuple[Tensor, ...]:
         value, solved = self.score(outputs, state["row"])
         return (value,) if solved is None else (value, solved)
 
     def update(self, state: State, gradient: Tensor | None, scores: tuple[Tensor, ...]) -> State:
+        assert gradient is not None
         value, top, point = scores[0], state["top"], state["point"]
         done = scores[1] if self.early_stop else state["done"]
-        # NaN wins, so that the caller's re-check meets the point at which the model failed.
-        better = (value.nan_to_num(torch.inf) > top) | done
+        better = _beats(value, top) | done
         changes = {"best": choose(better, point, state["best"]), "top": top.maximum(value.to(top.dtype))}
-        if gradient is None:
-            return changes | {"done": done}
         x, eps, unit = self.x, self.eps, self.unit
-        if self.early_stop:
+        if self.early_stop and state["row"] is not self.rows:
             x, eps = x.index_select(0, state["row"]), eps.index_select(0, state["row"])
             unit = eps if self.unit is self.eps else unit.index_select(0, state["row"])
         direction, unit = self.threat.stride(gradient.nan_to_num(0.0, 0.0, 0.0), unit)
@@ -87,6 +99,11 @@ class _ProjectedAscent(Method):
             "largest": state["largest"].maximum(gradient.abs().amax(tuple(range(1, gradient.ndim)))),
             "done": done,
         }
+
+
+def _beats(value: Tensor, top: Tensor) -> Tensor:
+    """NaN wins, so that the caller's re-check meets the point at which the model failed."""
+    return value.nan_to_num(torch.inf) > top
 
 
 def ascend(
@@ -107,7 +124,10 @@ def ascend(
     With `early_stop`, a row ends at the first point that `objective` calls solved.
     """
     # Filled in on the device, since a copy from the host would wait for it. Padding may be past its last step.
-    sizes = torch.stack([x.new_full((), size) for size in (*step_sizes, 0)])
+    if len(set(step_sizes)) == 1:
+        sizes = x.new_full((len(step_sizes) + 1,), step_sizes[0])
+    else:
+        sizes = torch.stack([x.new_full((), size) for size in (*step_sizes, 0)])
     state = {
         "row": torch.arange(len(x), device=x.device),
         "point": start,
@@ -117,9 +137,34 @@ def ascend(
     }
     if momentum:
         state["velocity"] = torch.zeros_like(start)
-    method = _ProjectedAscent(x, eps, threat, objective, sizes, eps if unit is None else unit, momentum, early_stop)
+    method = _ProjectedAscent(
+        state["row"], x, eps, threat, objective, sizes, eps if unit is None else unit, momentum, early_stop
+    )
     state = run(engine, method, state, len(step_sizes), early_stop=early_stop)
-    return Ascent(state["best"], state["top"], state["done"], state["largest"] == 0, ~state["largest"].isfinite())
+    scored = _score_last_points(engine, method, state)
+    return Ascent(state["best"], state["top"], state["done"], state["largest"], scored)
+
+
+def _score_last_points(engine: Engine, method: _ProjectedAscent, state: State) -> Scored | None:
+    """Bring `state` up to date with the points that the last step reached."""
+    point, top, done, rows = state["point"], state["top"], state["done"], state["row"]
+    is_whole = not (method.early_stop and done.any())
+    if not is_whole and not len(rows := (~done).nonzero()[:, 0]):
+        return None
+
+    def score(chunk: slice) -> tuple[Tensor, ...]:
+        own = rows[chunk]
+        value, solved = method.score(outputs := engine(point[chunk if is_whole else own]), own)
+        return value.to(top.dtype), done[chunk] if solved is None else solved, *[outputs] * engine.is_repeatable
+
+    value, solved, *outputs = engine.map(len(rows), score, point.shape[1:].numel())
+    if not is_whole:
+        value, solved = top.index_copy(0, rows, value), torch.zeros_like(done).index_copy_(0, rows, solved)
+    better, state["top"] = _beats(value, top), top.maximum(value)
+    if method.early_stop:
+        better, state["done"] = better | solved, solved if is_whole else done | solved
+    torch.where(along(better, point), point, state["best"], out=state["best"])
+    return Scored(engine.model, point, rows, *outputs) if outputs else None
 
 
 @dataclass(frozen=True)

@@ -21,15 +21,16 @@ def networks(model: Any) -> list[nn.Module]:
     """`model` if it is a module, and the modules behind it if it is a function or holds functions."""
     if not isinstance(model, nn.Module):
         return [item for item in held(model) if isinstance(item, nn.Module)]
+    if not (functions := held_functions(model)):
+        return [model]
     own = set(map(id, model.modules()))
-    behind = held(*held_functions(model))
-    return [model, *(item for item in behind if isinstance(item, nn.Module) and id(item) not in own)]
+    return [model, *(item for item in held(*functions) if isinstance(item, nn.Module) and id(item) not in own)]
 
 
 def held_functions(model: nn.Module) -> list[Any]:
     """What `model` can call that is not among its submodules."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    return [value for value in values if callable(value) and not isinstance(value, type)]
+    values = (value for module in model.modules() for value in filter(callable, vars(module).values()))
+    return [value for value in values if not isinstance(value, type)]
 
 
 def plain_attributes(module: nn.Module) -> Iterator[Any]:

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from torchstress.core.checks import extremes
 from torchstress.core.findings import Finding
+from torchstress.runtime import compat
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
 from torchstress.runtime.checks.model import ModelChecks, unnoticed
-from torchstress.runtime.checks.repeatability import compared
+from torchstress.runtime.checks.repeatability import compared, state_kept
 from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.checks.rows import MANY_ROWS, from_tensors
 from torchstress.runtime.engine import Engine
+from torchstress.runtime.isolation import seed_globals, uncompiled
 
 _MOST_SET_UPS = 16
 _SKETCH = 256
+_SWITCHES = (dict, int, float, type(None))
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Checked:
     outputs: Tensor | None = None
     """On `probe`; None once training has changed them."""
     inner_bounds: tuple[float, float] | None = None
+    is_repeatable: bool = False
+    shares_passes: bool = False
     is_training: bool = False
     said: set[str] = field(default_factory=set)
 
@@ -48,12 +54,14 @@ _MEMORY: dict[int, dict[Hashable, Checked]] = {}
 def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Checked:
     """`checks.behaviour`, unless this model has had them in this set-up.
 
-    While the weights move from call to call, as in training, this takes no pass. While they stand, two rows are
-    replayed, which shows a change of behaviour whatever its cause.
+    While the weights move from call to call, as in training, this takes no pass. While they stand, up to two rows
+    are replayed, which shows a change of behaviour whatever its cause.
     """
-    modules = [module for network in engine.networks for module in network.modules()]
-    parameters = [weight for module in modules for weight in module.parameters(recurse=False)]
-    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    modules = engine.modules
+    parameters, buffers = (
+        [tensor for module in modules for tensor in table(module).values() if tensor is not None]
+        for table in (compat.own_parameters, compat.own_buffers)
+    )
     trained = [weight for weight in parameters if weight.requires_grad] or parameters
     weights = _sketch([weight for weight in trained if weight.ndim > 1] or trained)
     now = weights + _sketch(buffers)
@@ -61,13 +69,39 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Che
     memory, key = _memory_of(parameters[0] if parameters else engine.model), _set_up(checks, engine, modules, x)
     known = memory.pop(key, None)
     if known is None or not _still_holds(known, engine, checks, weights, now):
-        seen, findings = checks.behaviour(engine, from_tensors(x, y), len(x))
-        known = Checked(findings, weights, now, seen.x[seen.probe], None if len(seen.repeats) > 2 else seen.repeats[0])
-        known.inner_bounds = engine.inner_bounds
+        known = _checked(checks, engine, x, y, weights, now)
     memory[key], engine.inner_bounds = known, known.inner_bounds
+    engine.is_repeatable, engine.shares_passes = known.is_repeatable, known.shares_passes
     if len(memory) > _MOST_SET_UPS:
         del memory[next(iter(memory))]
     return known
+
+
+def _checked(
+    checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, weights: list[Tensor], now: list[Tensor]
+) -> Checked:
+    seen, findings = checks.behaviour(engine, from_tensors(x, y), len(x))
+    outputs = None if len(seen.repeats) > 2 else seen.repeats[0]
+    known = Checked(findings, weights, now, seen.x[seen.probe], outputs, engine.inner_bounds, engine.is_repeatable)
+    if not engine.is_repeatable or outputs is None:
+        return known
+    with unnoticed(engine):
+        if len(x) == 1:  # the second row shows what samples do to one another
+            known.probe = known.probe[:1]
+            outputs = known.outputs = compared(engine, checks.task, known.probe)
+        if checks.attack and checks.attack.climbs_from_x and not any(item.code == "no-gradients" for item in findings):
+            known.shares_passes = torch.equal(_with_graph(engine, known.probe), outputs)
+    return known
+
+
+def _with_graph(engine: Engine, x: Tensor) -> Tensor:
+    """The outputs as a gradient's forward pass gives them. Some models take another path there."""
+
+    def compute(rows: slice) -> Tensor:
+        with torch.enable_grad():
+            return engine(x[rows].clone().requires_grad_()).detach()
+
+    return engine.map(len(x), compute, x.shape[1:].numel(), grad=True)
 
 
 def _memory_of(owner: object) -> dict[Hashable, Checked]:
@@ -81,7 +115,7 @@ def _memory_of(owner: object) -> dict[Hashable, Checked]:
 
 def _sketch(tensors: Sequence[Tensor]) -> list[Tensor]:
     usable = [
-        tensor.detach()
+        tensor
         for tensor in tensors
         if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
     ]
@@ -92,22 +126,19 @@ def _sketch(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _set_up(checks: ModelChecks, engine: Engine, modules: list[nn.Module], x: Tensor) -> Hashable:
     """Names and numbers only: a class or a function could hold the model, and keep it alive."""
     attack = checks.attack
-    low, high = torch.stack(torch.aminmax(x)).tolist()
-    code = [getattr(value, "__code__", None) for value in (engine.model, *_attributes(modules))]
+    (low, high), attributes = extremes(x), [value for module in modules for value in vars(module).values()]
+    code = [getattr(value, "__code__", None) for value in filter(callable, (engine.model, *attributes))]
     return (
         (repr(checks.task), str(engine.device), engine.dtype, engine.batch_size, engine.normalization),
         (attack.needs, attack.loses_gradient_at_bounds, attack.threat.bounds, checks.eps > 0) if attack else None,
+        attack is not None and attack.climbs_from_x,
         checks.on_table,
-        (x.ndim, len(x) >= FEWEST_ROWS, len(x) >= MANY_ROWS, low < -1e-3, high < 1.001 / 255, high > 8),
+        (x.ndim, len(x) > 1, len(x) >= FEWEST_ROWS, len(x) >= MANY_ROWS, low < -1e-3, high < 1.001 / 255, high > 8),
         tuple(type(module).__qualname__ for module in modules),
         tuple(hash(item) for item in code if item is not None),
         # Switches, and hooks. Whether a number is zero, since counters and schedules change on every step.
-        tuple(bool(value) for value in _attributes(modules) if isinstance(value, int | float | dict | None)),
+        tuple([bool(value) for value in attributes if isinstance(value, _SWITCHES)]),
     )
-
-
-def _attributes(modules: list[nn.Module]) -> Iterable[object]:
-    return (value for module in modules for value in vars(module).values())
 
 
 def _still_holds(known: Checked, engine: Engine, checks: ModelChecks, weights: list[Tensor], now: list[Tensor]) -> bool:
@@ -121,6 +152,14 @@ def _still_holds(known: Checked, engine: Engine, checks: ModelChecks, weights: l
         return all(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
-    with unnoticed(engine):
-        before, known.outputs = known.outputs, compared(engine, checks.task, known.probe)
-    return before is None or (before.shape == known.outputs.shape and not differ(engine, before, known.outputs))
+    before = known.outputs
+    if engine.passes.forward:
+        with unnoticed(engine):
+            known.outputs = compared(engine, checks.task, known.probe)
+    else:  # the generators stand at their seed, and seeding them again is far quicker than saving them
+        with uncompiled(), state_kept(engine):
+            known.outputs = compared(engine, checks.task, known.probe)
+        seed_globals(engine.seed, engine.device)
+    if before is None or torch.equal(before, known.outputs):
+        return True
+    return before.shape == known.outputs.shape and not differ(engine, before, known.outputs)

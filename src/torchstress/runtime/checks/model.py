@@ -71,6 +71,7 @@ class ModelChecks:
                 gradients = GradientChecks(engine, self.task, attack.threat, self.eps, x, y, clean.outputs)
                 # Telling the slope of such a model from its noise takes many passes. `diagnose` spends them.
                 unsteady = is_random(engine, seen) or seen.keeps_state or has_failed(outcomes, "batch-dependent")
+                engine.is_repeatable = not unsteady
                 if not (unsteady or self.on_table or gradients.look_sound()):
                     outcomes += gradients.run()
                 low, high = attack.threat.bounds or (-torch.inf, torch.inf)

@@ -21,6 +21,9 @@ class Attacker(Protocol):
     @property
     def needs(self) -> str: ...
 
+    @property
+    def climbs_from_x(self) -> bool: ...
+
     def reach(self, eps: float) -> float: ...
 
 

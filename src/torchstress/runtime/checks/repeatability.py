@@ -1,8 +1,8 @@
 """Whether a sample's output is its own: the same on every call, in any batch, whatever came before."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -65,13 +65,9 @@ def compared(engine: Engine, task: Task, x: Tensor) -> Tensor:
     return measured(engine, x, lambda outputs, _: _kept(task, outputs))
 
 
-@contextmanager
-def state_kept(engine: Engine) -> Iterator[None]:
+def state_kept(engine: Engine) -> AbstractContextManager[None]:
     """Take back what the calls inside leave in the model."""
-    with ExitStack() as stack:
-        for network in engine.networks:
-            stack.enter_context(tensors_kept(network))
-        yield
+    return tensors_kept(engine.modules)
 
 
 def observe(engine: Engine, x: Tensor, usual_batch: int, task: Task = CLASSIFICATION) -> Observation:

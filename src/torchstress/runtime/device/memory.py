@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -114,7 +115,8 @@ def capacity(device: torch.device) -> int | None:
 
 
 def is_large(model: object) -> bool:
-    return isinstance(model, nn.Module) and sum(map(_count, model.parameters())) >= _WORTH_MEASURING
+    totals = accumulate(map(_count, model.parameters())) if isinstance(model, nn.Module) else ()
+    return any(total >= _WORTH_MEASURING for total in totals)
 
 
 def weight_bytes(model: nn.Module) -> int:
