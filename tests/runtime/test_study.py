@@ -15,7 +15,7 @@ from torchstress.core.records import Record
 from torchstress.probing.model_study import Setup
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import Job, even_shard_size
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.study import Options, Study, estimate
 from torchstress.tasks import Classification
 
 MODEL, X, Y = classified(16)
@@ -95,15 +95,20 @@ def test_warnings_reach_the_result_and_the_report_of_a_resumed_run_too(tmp_path,
 def test_work_is_dealt_by_weight():
     study = as_one_of(2, Study("", Options(), abs))
     run = study.prepare(numbers(8), [Job(None, squares, weight) for weight in (1, 100)], shard_size=4)
-    assert run.busiest(run.units) == run.total_work / 2
+    assert [list(hand.values()) for hand in run.hands(run.units)] == [[[0, 1]], [[0, 1]]]
 
 
-def test_the_estimate_counts_rounds():
-    options = Options(budget=ts.Budget(price_per_hour=3600))
-    study = as_one_of(8, Study("", options, abs, pace=lambda engine: 1.0))
-    run = study.prepare(numbers(5000), [Job(None, squares)], shard_size=500)
-    estimate = options.estimate(study.seconds(run), study.team, study.engine.device)
-    assert (estimate.seconds, estimate.cost) == (1000, 8000)
+def test_the_estimate_counts_rounds(clock):
+    def slow(shard):
+        clock.seconds += len(shard.span)
+        return squares(shard)
+
+    study = as_one_of(8, Study("", Options(budget=ts.Budget(price_per_hour=3600)), abs))
+    run = study.prepare(numbers(5000), [Job(None, slow)], shard_size=500)
+    study.examine(run)
+    expected = estimate([(study, run)])
+    assert expected.seconds - expected.spent == pytest.approx(1000)
+    assert expected.cost == pytest.approx(8 * expected.seconds)
 
 
 def test_two_processes_share_a_one_transform_attacked_sweep():

@@ -153,18 +153,3 @@ def test_sigkill_resumes_to_the_uninterrupted_numbers(tmp_path):
     torch.testing.assert_close(resumed.sweeps["m"].arrays, whole.sweeps["m"].arrays)
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 6
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
-
-
-def test_models_off_the_device_are_costed_without_failing():
-    class Pooling(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.query, self.head = nn.Parameter(torch.zeros(1, 4)), nn.Linear(4, 10)
-
-        def forward(self, x):
-            return self.head(self.query.expand(len(x), -1))
-
-    model, x, y = classified()
-    study = ts.CompositionalExperiment({"model": model}, x, y, attack="none")
-    assert study._relative_cost(Pooling(), model) < 0.1
-    assert study._relative_cost(nn.Linear(1, 1), model) == 1

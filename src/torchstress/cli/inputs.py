@@ -21,6 +21,7 @@ from torchstress.loading.normalized import STATISTICS, Normalized
 from torchstress.runtime.adapters.binary import KINDS, Binary, has_one_output
 from torchstress.runtime.adapters.copies import WithGradientsOf
 from torchstress.runtime.engine import Engine
+from torchstress.runtime.fingerprint import fingerprint
 from torchstress.tasks import MultiLabel, Segmentation, Task
 from torchstress.tasks.registry import TASKS, as_task
 
@@ -240,13 +241,19 @@ def load_images(args: argparse.Namespace, loaded: LoadedModel) -> Any:
 
 
 def load_for_each(args: argparse.Namespace, models: dict[str, LoadedModel]) -> dict[str, Any]:
-    """The same samples for every model, each in its own preprocessing and class order. An array is read once."""
+    """The same samples for every model, each in its own preprocessing and class order. Those alike share them."""
     data: dict[str, Any] = {}
+    alike: dict[object, Any] = {}
     for name, loaded in models.items():
         if isinstance(first := next(iter(data.values()), None), ImageArray):
             check_class_order(loaded, first)
             warn_of_size(first, loaded.preprocess)
-        data[name] = first if isinstance(first, ImageArray) else load_images(args, loaded)
+            data[name] = first
+        else:
+            own = load_images(args, loaded)  # which also holds the model against the data
+            labels = own.class_names, loaded.classes, loaded.first_class, getattr(own, "targets", None)
+            sizing = loaded.preprocess, id(getattr(loaded.preprocess, "function", None)), loaded.bands
+            data[name] = alike.setdefault((sizing, fingerprint(labels)), own)
     return data
 
 

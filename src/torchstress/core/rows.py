@@ -1,5 +1,7 @@
 """Small helpers for tensors whose first axis is the row. None of them synchronises with the host."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,3 +71,9 @@ def by_shape(shapes: Sequence[Any]) -> list[list[int]]:
     for place, shape in enumerate(shapes):
         groups.setdefault(shape, []).append(place)
     return sorted(groups.values(), key=len, reverse=True)
+
+
+def scattered(count: int, total: int) -> list[int]:
+    """`count` places in `range(total)`. Any stretch of them is spread over it, and `total` of them hold each once."""
+    stride = next(step for step in itertools.count(max(1, round(0.618 * total))) if math.gcd(step, total) == 1)
+    return [(place + 1) * stride % total for place in range(count)]

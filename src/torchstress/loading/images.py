@@ -1,6 +1,8 @@
 """Images at the size that a model takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ ValueRange = tuple[float, float]
 Source = Path | bytes | Image.Image | np.ndarray
 
 LONGEST_SIDE = 8192
+_DECODED: ContextVar[dict[tuple[Path | bytes, int | None], Image.Image | np.ndarray]] = ContextVar("decoded")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -161,10 +164,26 @@ def scaled(pixels: np.ndarray, value_range: ValueRange | None) -> np.ndarray:
     return ((pixels.astype(np.float64) - low) / (high - low)).clip(0, 1).astype(np.float32)
 
 
+@contextmanager
+def decoding_once() -> Iterator[None]:
+    """Inside, this thread decodes a file only once, however often it is read."""
+    token = _DECODED.set({})
+    try:
+        yield
+    finally:
+        _DECODED.reset(token)
+
+
+def _decoded(source: Path | bytes, bands: int | None) -> Image.Image | np.ndarray:
+    known = _DECODED.get({})
+    if (source, bands) not in known:
+        known[source, bands] = decode(source.read_bytes() if isinstance(source, Path) else source, bands)
+    return known[source, bands]
+
+
 def stored_pixels(source: Source, bands: int | None = None) -> Image.Image | np.ndarray:
     """An ordinary 8-bit image as Pillow holds it; any other as its stored values `[H, W, C]`."""
-    image = source.read_bytes() if isinstance(source, Path) else source
-    image = decode(image, bands) if isinstance(image, bytes) else image
+    image = _decoded(source, bands) if isinstance(source, Path | bytes) else source
     if isinstance(image, np.ndarray) or is_deep(image) or len(image.getbands()) == bands not in (1, 3):
         return np.atleast_3d(np.asarray(image))
     return image

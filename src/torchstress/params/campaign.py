@@ -111,9 +111,8 @@ def run_campaign(
     work = search.work(max_subset_dims)
     larger = range(max_subset_dims + 1, len(candidates) + 2)  # the subsets that only the composition tries
     work += sum((len(candidates) + 2 - size) * search.n_points(size) for size in larger)
-    pace = (lambda _: search.seconds_per_vector(512 if batched else 4)) if budget else None
 
-    with Study("subsets", options, evaluate_fn, engine=evaluator.engine, pace=pace) as study, evaluator:
+    with Study("subsets", options, evaluate_fn, engine=evaluator.engine) as study, evaluator:
         search.start(study, work)
         subsets = search.enumerate(max_subset_dims)
         best = subsets[0]

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from torchstress.core.records import Record
 from torchstress.params.search import Dims, SubsetResult, SubsetSearch
-from torchstress.runtime.cost import seconds_of
 from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.shards import Job
+from torchstress.runtime.shards import Job, Trial
 from torchstress.runtime.study import Study
 
 _REPLAYED = 8
@@ -23,9 +22,12 @@ class ResumableSearch(SubsetSearch):
         """`work` is the number of vectors in all stages."""
         self._study, self._later, self._attempt = study, work, 0
 
-    def seconds_per_vector(self, count: int) -> float:
-        vectors = self.candidates(tuple(range(min(3, len(self.names)))))[:count]
-        return seconds_of(lambda: self.evaluator(vectors), self.evaluator.engine.device) / len(vectors)
+    def _try(self, shard: Shard, count: int) -> None:
+        """Evaluate `count` vectors, which the report does not count."""
+        vectors, evaluations = self.candidates(tuple(shard.x[0].tolist())), self.evaluator.count
+        for start in range(0, count, len(vectors)):
+            self.evaluator(vectors[: count - start])
+        self.evaluator.count = evaluations
 
     def _replay(self, shard: Shard) -> dict[str, Tensor]:
         vectors = self.candidates(tuple(shard.x[0].tolist()))
@@ -65,9 +67,8 @@ class ResumableSearch(SubsetSearch):
         self._later = max(self._later - weight * len(subsets), 0)
         while True:
             settings: Any = ("params", self.settings, self.evaluator.settings, self._attempt)
-            [merged] = self._study.run(
-                samples, [Job(settings, compute, weight, self._replay)], shard_size=1, later=self._later
-            )
+            job = Job(settings, compute, weight, self._replay, Trial(weight, self._try))
+            [merged] = self._study.run(samples, [job], shard_size=1, later=self._later)
             errors = [{target: float(text) for target, text in row} for h in merged.headers for row in h["errors"]]
             results = list(
                 map(self.result, subsets, merged.arrays["params"].numpy(), merged.arrays["mae"].tolist(), errors)

@@ -214,7 +214,9 @@ def robustness_curve(
         with setup.study(name, replace(options, batch_size=batch_size or chosen.batch_size), model) as study:
             compute = partial(_measure, study.engine, setup.task, chosen, levels)
             settings = ("curve", setup.task_key or task, chosen, levels)
-            job = Job(settings, compute, setup.work, partial(replay_model, setup, study.engine))
+            job = Job(
+                settings, compute, setup.work, partial(replay_model, setup, study.engine), setup.trial(study.engine)
+            )
             (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study, COPIES))
     result = RobustnessCurve(
         merged.arrays,

@@ -14,16 +14,15 @@ from torchstress.attacks.pgd import PGD
 from torchstress.core import keys, records
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.core.rows import working_dtype
+from torchstress.core.rows import scattered, working_dtype
 from torchstress.probing.diagnostics.transform_checks import unrepeatable_transforms
-from torchstress.probing.timing import estimate_seconds
 from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.adapters.normalization import Normalization, recorded
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.grid import Cell, Grid
 from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.shards import even_shard_size, rows_that_fit
+from torchstress.runtime.shards import Trial, even_shard_size, rows_that_fit
 from torchstress.runtime.study import Options, Study
 from torchstress.tasks.base import Task
 from torchstress.transforms.base import Transform
@@ -33,8 +32,7 @@ _PLAIN_SHARD = 1024
 _SEARCH_ROWS = 20_480
 # The largest models whose shards have that many rows, and still take only minutes.
 _CUDA_PARAMETERS, _CPU_PARAMETERS = 4e7, 2e6
-_TIMED_SAMPLES = 32
-_GOLDEN = 0.618034  # its multiples spread over a grid without keeping to one intensity
+_PROBE_ROWS, _PROBE_STEPS, _PROBE_SHARE = 32, 8, 1 / 50
 
 
 def on_device(engine: Engine, shard: Shard, *, keyed: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,6 +41,21 @@ def on_device(engine: Engine, shard: Shard, *, keyed: bool = True) -> tuple[Tens
     x = shard.x.to(engine.device, working_dtype(shard.x))
     key = keys.content_key(x, engine.seed) if keyed else x.new_zeros(len(x), dtype=torch.long)
     return x, shard.y.to(engine.device), key
+
+
+def scattered_rows(
+    engine: Engine, task: Task, shard: Shard, cells: Sequence[Cell], count: int
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """`count` rows from all over the grid of `cells` and samples: inputs, targets, keys, and the place of each cell."""
+    x, y, key = on_device(engine, shard.head(count))
+    places, parts = scattered(count, len(cells)), []
+    for first, place in enumerate(places[: len(cells)]):
+        own = torch.arange(first, count, len(cells), device=x.device) % len(x)
+        grid, rows = Grid(x[own], key[own], [cells[place]]), slice(0, len(own))
+        inputs = engine.map(len(own), grid.build, x[0].numel())
+        parts.append((inputs, grid.targets(rows, y[own], task), grid.key, [place] * len(own)))
+    built, targets, own_keys, own_places = zip(*parts, strict=True)
+    return torch.cat(built), torch.cat(targets), torch.cat(own_keys), [place for part in own_places for place in part]
 
 
 def task_samples(build: Callable[..., Samples], x: Any, y: Any, task: Task, **options: Any) -> Samples:
@@ -78,7 +91,7 @@ class Setup:
     def study(self, name: str, options: Options, model: Model) -> Study:
         """A study whose jobs' weights add up to `work`."""
         data, modules = self.samples.device, self.transforms
-        study = Study(name, options, model, data=data, modules=modules, check=self.check, pace=self.pace)
+        study = Study(name, options, model, data=data, modules=modules, check=self.check)
         study.engine.expect(self.task, self.normalization)
         return study
 
@@ -88,7 +101,7 @@ class Setup:
             return self
         outputs, digest = [], hashlib.sha256()
         with self.study("", replace(options, checkpoint_dir=None, distributed=False), model) as study:
-            for shard in self.samples.read(self.samples.spans(rows_that_fit(1024, self.samples.head(1).x.numel()))):
+            for shard in self.samples.read(self.samples.spans(rows_that_fit(1024, self.samples.row_elements))):
                 outputs.append(study.engine.outputs(shard.x.to(working_dtype(shard.x))))
                 digest.update(records.digest({"x": shard.x}).encode())
         task = self.task.with_clean(self.samples.in_given_order(torch.cat(outputs)))
@@ -109,30 +122,23 @@ class Setup:
         findings = ModelChecks(self.task, self.attack, max(self.eps, default=0.0), on_table)(engine, samples)
         return findings + rate_findings(self.transforms) + unrepeatable_transforms(self.transforms, x, key)
 
-    def pace(self, engine: Engine) -> float:
-        (x, y, key), n = on_device(engine, self.samples.head(_TIMED_SAMPLES)), len(self.samples)
+    def trial(self, engine: Engine) -> Trial:
+        return Trial(passes=partial(self._expected_passes, engine))
 
-        def passes(survival: float) -> tuple[float, float]:
-            forward, backward = self.passes(survival)
-            return forward * n, backward * n
-
-        return estimate_seconds(engine, x, passes, partial(self._probe, engine, x, y, key)) / (self.work * n)
-
-    def _probe(self, engine: Engine, x: Tensor, y: Tensor, key: Tensor, count: int, steps: int) -> Tensor:
-        """Which of `count` rows, from all over the attacked cells, withstand a short PGD."""
-        assert self.attack is not None
-        grid, threat = Grid(x, key, self.cells or [(None, 0.0)] * len(self.eps)), self.attack.threat
-        cells = [int((row + 1) * _GOLDEN % 1 * len(self.eps)) for row in range(count)]
-        rows = [slice(at := cell * len(x) + row % len(x), at + 1) for row, cell in enumerate(cells)]
-        inputs = torch.cat([grid.build(row) for row in rows])
-        targets = torch.cat([grid.targets(row, y, self.task) for row in rows])
-        eps = x.new_tensor([self.eps[cell] for cell in cells])
-        attack = PGD(max(self.eps), steps=steps, norm=threat.ball, bounds=threat.bounds)
-        return attack.run(engine, inputs, targets, eps=eps, task=self.task).robust
+    def _expected_passes(self, engine: Engine, shard: Shard) -> float:
+        """An attack's cost lies in the rows that it cannot fool. A short PGD shows how many those are."""
+        count = min(_PROBE_ROWS, int(_PROBE_SHARE * self.passes()[1] * len(self.samples) / _PROBE_STEPS))
+        if self.attack is None or self.attack.constraints is not None or not count or self.passes(0.0) == self.passes():
+            return self.work
+        x, y, _, places = scattered_rows(engine, self.task, shard, self.cells or [(None, 0.0)] * len(self.eps), count)
+        threat, eps = self.attack.threat, x.new_tensor([self.eps[place] for place in places])
+        probe = PGD(max(self.eps), steps=_PROBE_STEPS, norm=threat.ball, bounds=threat.bounds)
+        robust = int(probe.run(engine, x, y, eps=eps, task=self.task).robust.sum())
+        return sum(self.passes((robust + 0.5) / (count + 0.5)))
 
     def shard_size(self, study: Study, beside: int = 0) -> int:
         """Every search ends in a tail of small batches, so one whose rows are independent gets large shards."""
-        attack, engine, row_elements = self.attack, study.engine, self.samples.head(1).x.numel()
+        attack, engine, row_elements = self.attack, study.engine, self.samples.row_elements
         row_elements *= self.task.footprint
         if attack is None or not attack.independent_rows:
             return rows_that_fit(attack.shard_size if attack else _PLAIN_SHARD, row_elements)

@@ -53,7 +53,7 @@ class Clips(Samples):
         self.group([tuple(clip.shape) for clip in clips])
         self._clips, self.device = [clips[place] for place in self.places], clips[0].device
 
-    def _batches(self, spans: Sequence[range], *, seeded: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _batches(self, spans: Sequence[range], **_: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
         return ((torch.stack(self._clips[span.start : span.stop]), None) for span in spans)
 
 

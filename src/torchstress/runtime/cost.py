@@ -22,15 +22,18 @@ class Estimate:
         seconds: The time.
         cost: In dollars.
         device: The name of the device that was timed.
+        spent: The part of `seconds` that has gone into the model checks, the timing and taking up stored shards.
     """
 
     seconds: float
     cost: float
     device: str
+    spent: float = 0.0
 
     def __str__(self) -> str:
         price = f", ${self.cost:.2f}" if self.cost else ""
-        return f"Estimated from a short timing on {self.device}: {duration(self.seconds)}{price}."
+        spent = f" The checks took {duration(self.spent)} of that." if self.spent > max(self.seconds / 10, 5) else ""
+        return f"Estimated from a short timing on {self.device}: {duration(self.seconds)}{price}.{spent}"
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,14 @@ class Budget:
             )
 
 
+def now() -> float:
+    return time.perf_counter()
+
+
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """Wall-clock time of `work`, the device's queue included."""
     synchronize(device)
-    start = time.perf_counter()
+    start = now()
     work()
     synchronize(device)
-    return time.perf_counter() - start
+    return now() - start

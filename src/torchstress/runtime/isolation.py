@@ -180,6 +180,16 @@ def _rewinder(value: object) -> Callable[[], object] | None:
 
 
 @contextmanager
+def generators_kept(model: nn.Module) -> Iterator[None]:
+    """Rewind the random generators that a model holds."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    with ExitStack() as stack:
+        for rewind in filter(None, map(_rewinder, held)):
+            stack.callback(rewind)
+        yield
+
+
+@contextmanager
 def weights_kept(model: nn.Module) -> Iterator[None]:
     """Undo what a model does to its own weights and generators, at the cost of a copy of the weights.
 
@@ -187,17 +197,14 @@ def weights_kept(model: nn.Module) -> Iterator[None]:
     apart again with a rounding error.
     """
     weights = [(p, p.data, p.data.clone(), p.requires_grad) for p in model.parameters() if _is_restorable(p)]
-    held = (value for module in model.modules() for value in vars(module).values())
-    rewinds = [rewind for value in held if (rewind := _rewinder(value)) is not None]
     try:
-        yield
+        with generators_kept(model):
+            yield
     finally:
         for parameter, storage, value, trainable in weights:
             parameter.data = storage
             _put_back(parameter, value)
             parameter.requires_grad_(trainable)
-        for rewind in rewinds:
-            rewind()
 
 
 def uncompiled() -> AbstractContextManager[object]:

@@ -51,7 +51,7 @@ def streamed_batches(source: Any) -> Iterator[Any]:
 
 def _batched(items: Iterator[Any]) -> Iterator[Any]:
     while group := list(itertools.islice(items, LOADER_BATCH)):
-        yield _collate(group)
+        yield collate(group)
 
 
 def is_dataset(x: Any) -> bool:
@@ -101,8 +101,16 @@ def sample_order(source: Any) -> Sequence[int] | None:
     return draws[0]
 
 
+def inner_dataset(x: Any, order: Sequence[int] | None) -> tuple[Any, Sequence[int] | None]:
+    """The data set inside loaders and subsets, and the places in it of the samples `order`."""
+    x = x.dataset if isinstance(x, data.DataLoader) else x
+    while type(x) is data.Subset:
+        x, order = x.dataset, order and [int(x.indices[place]) for place in order]
+    return x, order
+
+
 def ordered_loader(source: Any, batches: list[list[int]]) -> Iterable[Any]:
-    options: dict[str, Any] = {"collate_fn": _collate}
+    options: dict[str, Any] = {"collate_fn": collate}
     if isinstance(source, data.DataLoader):
         options.update({name: getattr(source, name) for name in _WORKER_OPTIONS})
         if source.collate_fn is not data.default_collate:
@@ -122,7 +130,7 @@ def stack(join: Callable[[Any], Any], items: Any) -> Any:
         ) from error
 
 
-def _collate(items: list[Any]) -> Any:
+def collate(items: list[Any]) -> Any:
     items = [_batchable(item) for item in items]
     if isinstance(items[0], tuple | list) and len(items[0]) > 1 and isinstance(items[0][1], Mapping):
         return stack(data.default_collate, [item[0] for item in items]), [item[1] for item in items]

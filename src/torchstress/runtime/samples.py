@@ -1,5 +1,6 @@
 """Tensors, Datasets and DataLoaders as one stream of fixed sample ranges."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from torchstress.core.rows import by_shape
 from torchstress.runtime import loaders
 from torchstress.runtime.device import transfer
 from torchstress.runtime.placement import CPU
+from torchstress.runtime.reader import Reader
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
 
@@ -32,6 +34,9 @@ class Shard:
     @cached_property
     def digest(self) -> str:
         return transfer.samples_digest(self.span, self.x, self.y)
+
+    def head(self, count: int) -> "Shard":
+        return Shard(self.span[:count], self.x[:count], None if self.y is None else self.y[:count])
 
 
 class Samples:
@@ -75,7 +80,9 @@ class Samples:
                 "The DataLoader's sampler picks the samples, so separate labels cannot be matched with them. "
                 "Let the data set yield (input, label) pairs, or use torch.utils.data.Subset."
             )
+        self.reader = None if self._order is None else Reader(x)
         self._labels = None if y is None else task.targets(y, self._length)
+        self._predict: Callable[[Tensor], Tensor] | None = None
         self.places: Sequence[int] = range(self._length)
         """For each sample as it is read, its place among those given."""
         self.usual_shape: tuple[int, ...] | None = None
@@ -141,38 +148,75 @@ class Samples:
         """Use these in place of the data set's own. Call it before `group`."""
         self._labels = self._task.targets(y, len(self))
 
+    def labelled_by(self, predict: Callable[[Tensor], Tensor]) -> "Samples":
+        """These samples, with `predict(rows)` for labels. It is called as they are read, in the caller's thread."""
+        twin = copy.copy(self)
+        twin._predict = predict
+        return twin
+
     def head(self, count: int) -> Shard:
         return next(self.read([range(min(count, self.n_alike))]))
 
-    def read(self, spans: Sequence[range]) -> Iterator[Shard]:
-        """The shards for `spans`, which ascend and do not overlap."""
-        return (replace(shard, x=self._prepare(shard.x)) for shard in self._raw(spans, seeded=True))
+    @cached_property
+    def row_elements(self) -> int:
+        """The number of values in the first sample."""
+        return self._prepare(next(self._raw([range(1)], seeded=True, again=True)).x).numel()
 
-    def feed(self, spans: Sequence[range], device: torch.device) -> Iterator[Shard]:
+    def read(self, spans: Sequence[range]) -> Iterator[Shard]:
+        """The shards for `spans`, which ascend and do not overlap, for a look ahead of the run."""
+        for shard in self._raw(spans, seeded=True, again=True):
+            x = self._prepare(shard.x)
+            yield Shard(shard.span, x, shard.y if self._predict is None else self._predict(x))
+
+    def reads_ahead(self, device: torch.device) -> bool:
+        """Whether `feed` reads a shard while the one before is in use."""
+        if self._tensor is not None:
+            return self.device == CPU and device != CPU
+        return not self.is_stream and transfer.draws_nothing(self._source)
+
+    def feed(
+        self,
+        spans: Sequence[range],
+        device: torch.device,
+        *,
+        again: bool = False,
+        on_read: Callable[[int], object] = lambda count: None,
+    ) -> Iterator[Shard]:
         """`read` for a run on `device`: one shard ahead where that is safe, and hashed on the way.
 
         8-bit images become floats only on the device. Other rows stay on the host, pinned for a card.
         """
-        in_memory = self._tensor is not None
-        is_safe = self.device == CPU and not self.is_stream and (in_memory or transfer.draws_nothing(self._source))
-        ahead = is_safe and len(spans) > 1 and not (in_memory and device == CPU)
-        staged = (self._stage(shard, device) for shard in self._raw(spans, seeded=not ahead))
-        for shard, digest, is_raw in transfer.one_ahead(staged) if ahead else staged:
+        ahead = len(spans) > 1 and self.reads_ahead(device)
+        raw = self._raw(spans, seeded=not ahead, again=again, on_read=on_read)
+        staged = (self._stage(shard, device) for shard in raw)
+        for x, hashed, is_raw in transfer.one_ahead(staged) if ahead else staged:
             if is_raw:
-                shard = replace(shard, x=self._prepare(shard.x.to(device, non_blocking=device.type == "cuda")))
-            vars(shard)["digest"] = digest
+                x = self._prepare(x.to(device, non_blocking=device.type == "cuda"))
+            if self._predict is not None:
+                hashed = replace(hashed, y=self._predict(x))
+            shard = replace(hashed, x=x)
+            vars(shard)["digest"] = hashed.digest
             yield shard
 
-    def _stage(self, raw: Shard, device: torch.device) -> tuple[Shard, str, bool]:
-        """The host's part of the work: the shard to send, its digest, and whether it has yet to be prepared."""
+    def _stage(self, raw: Shard, device: torch.device) -> tuple[Tensor, Shard, bool]:
+        """The host's part of the work: the rows to send, the shard as it is hashed, and whether the rows are raw."""
         pixels = transfer.are_pixels(raw.x)
         large = pixels and transfer.are_large_images(raw.x)
         hashed = raw if large else replace(raw, x=self._prepare(raw.x))
         is_raw = large or (pixels and device != CPU)
-        return replace(raw, x=transfer.pinned(raw.x if is_raw else hashed.x, device)), hashed.digest, is_raw
+        if self._predict is None:  # else the labels, which a digest begins with, are yet to come
+            _ = hashed.digest
+        return transfer.pinned(raw.x if is_raw else hashed.x, device), hashed, is_raw
 
-    def _raw(self, spans: Sequence[range], *, seeded: bool) -> Iterator[Shard]:
-        batches = self._batches(spans, seeded=seeded)
+    def _raw(
+        self,
+        spans: Sequence[range],
+        *,
+        seeded: bool,
+        again: bool,
+        on_read: Callable[[int], object] = lambda count: None,
+    ) -> Iterator[Shard]:
+        batches = self._batches(spans, seeded=seeded, again=again)
         for span in spans:
             pieces, count = [], 0
             while count < len(span):
@@ -181,6 +225,7 @@ class Samples:
                     raise InputError("The data ended early on a second reading. Give the same samples each time.")
                 pieces.append(piece)
                 count += len(piece[0])
+                on_read(len(piece[0]))
             x = pieces[0][0] if len(pieces) == 1 else loaders.stack(torch.cat, [rows for rows, _ in pieces])
             yield Shard(span, x, self._shard_labels(span, [y for _, y in pieces]))
 
@@ -196,23 +241,18 @@ class Samples:
             )
         return self._task.targets(torch.cat(pieces), len(span))
 
-    def _batches(self, spans: Sequence[range], *, seeded: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _batches(self, spans: Sequence[range], *, seeded: bool, again: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Batches that cover `spans` in order, none crossing a span's end."""
         if self._tensor is not None:
             yield from ((self._tensor[span.start : span.stop], None) for span in spans)
-        elif self._order is not None:
-            size = (
-                self._source.batch_size if isinstance(self._source, data.DataLoader) else None
-            ) or loaders.LOADER_BATCH
+        elif self._order is not None and self.reader is not None:
+            size = self.reader.batch_size
             indices = [
                 [self._order[place] for place in self.places[start : min(start + size, span.stop)]]
                 for span in spans
                 for start in span[::size]
             ]
-            loader = loaders.ordered_loader(self._source, indices)
-            yield from map(
-                loaders.split, loaders.seeded_reads(loader, (batch[0] for batch in indices)) if seeded else loader
-            )
+            yield from self.reader.batches(indices, seeded=seeded, again=again)
         else:
             start = 0
             for x, y in self._stream():

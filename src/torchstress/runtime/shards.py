@@ -1,14 +1,14 @@
 """The one resumable loop: jobs over fixed sample ranges, checkpointed and spread over processes."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from torchstress.core import records
 from torchstress.core.checks import as_count
@@ -18,13 +18,30 @@ from torchstress.core.provenance import numerics
 from torchstress.core.records import Record
 from torchstress.core.warning_log import CheckpointWarning, WarningLog
 from torchstress.runtime.device.transfer import add_digests
-from torchstress.runtime.distributed import Team, launched_rank
+from torchstress.runtime.distributed import Team
 from torchstress.runtime.fingerprint import fingerprint
 from torchstress.runtime.isolation import private_rng
+from torchstress.runtime.pace import Hand
 from torchstress.runtime.placement import CPU
+from torchstress.runtime.progress import Progress
 from torchstress.runtime.replay import Replayer
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.store import ShardStore
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a job is tried for the estimate. By default it is computed on a few samples.
+
+    A sample is `rows` pieces of work, and `run(shard, count)` does `count` of them. `passes(shard)` predicts those of a
+    sample better than the job's weight, where a trial takes too long. `afterwards()` gives the passes that the study
+    will spend after its last shard, as far as the trials showed.
+    """
+
+    rows: int = 1
+    run: Callable[[Shard, int], object] | None = None
+    passes: Callable[[Shard], float] | None = None
+    afterwards: Callable[[], float] = float
 
 
 @dataclass(frozen=True)
@@ -32,7 +49,7 @@ class Job:
     """Work to do on every shard. Its arrays have the sample axis first.
 
     `settings` is all that decides the answer apart from the data: transforms, attack and the like; the driver adds
-    the model and the seed. `weight` is the work per sample, in the unit of the progress bar. `replay` is given the
+    the model and the seed. `weight` is about the most model passes that a sample takes. `replay` is given the
     first few samples of a shard, and returns what shows the behaviour behind it, as arrays `[rows, ...]` under names
     such as "outputs". By default it is `compute` on two samples.
     """
@@ -41,6 +58,7 @@ class Job:
     compute: Callable[[Shard], Record]
     weight: float = 1.0
     replay: Callable[[Shard], Mapping[str, torch.Tensor]] | None = None
+    trial: Trial = Trial()
 
 
 @dataclass(frozen=True)
@@ -60,13 +78,6 @@ def findings_header(findings: Sequence[Finding]) -> dict[str, Any]:
     return {"findings": [asdict(finding) for finding in findings]}
 
 
-def progress_bar(total: float, label: str, *, show: bool, done: float = 0) -> Any:
-    """A bar with the time left, on rank 0 only."""
-    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
-    hidden = not show or launched_rank() != 0
-    return tqdm(total=total, initial=done, desc=label, bar_format=layout, disable=hidden, smoothing=0)
-
-
 def rows_that_fit(rows: int, row_elements: int, elements: int = 2**25) -> int:
     """A default shard size: `rows` samples, or fewer if they would hold more than `elements` values."""
     return max(1, min(rows, elements // row_elements))
@@ -84,7 +95,7 @@ def even_shard_size(n_samples: int, most: int, processes: int) -> int:
 
 Unit = tuple[int, int]
 """Indices of a span and a job."""
-_REPLAYED, _RECOMPUTED = 4, 2
+REPLAYED, RECOMPUTED = 4, 2
 _CHANGED = (
     "Something that the run reads has changed since, such as a setting in another module, a file or a backward pass."
 )
@@ -134,8 +145,8 @@ class ShardedRun:
         return len(self.samples) * sum(job.weight for job in self.jobs)
 
     @property
-    def pending_work(self) -> float:
-        return sum(map(self._work, self.pending))
+    def is_stored(self) -> bool:
+        return self._store is not None
 
     @property
     def stored_work(self) -> float:
@@ -159,12 +170,15 @@ class ShardedRun:
             loads[rank] += self._work(unit)
         return [sorted(hand) for hand in hands]
 
-    def busiest(self, units: Iterable[Unit]) -> float:
-        """The work of the rank that gets the most of `units`, which is what the run waits for."""
-        return max(sum(map(self._work, hand)) for hand in self._deal(units))
+    def hands(self, units: Iterable[Unit]) -> list[Hand]:
+        """What each rank gets of `units`."""
+        return [
+            {self.spans[span]: [job for _, job in group] for span, group in itertools.groupby(hand, lambda u: u[0])}
+            for hand in self._deal(units)
+        ]
 
-    def _feed(self, indices: Sequence[int]) -> Iterator[Shard]:
-        return self.samples.feed([self.spans[index] for index in indices], self.device)
+    def _feed(self, indices: Sequence[int], **options: Any) -> Iterator[Shard]:
+        return self.samples.feed([self.spans[index] for index in indices], self.device, **options)
 
     def _check_same_run(self) -> None:
         if self.team.size == 1:
@@ -179,10 +193,6 @@ class ShardedRun:
     def _started(self) -> list[int]:
         store, spans = self._store, enumerate(self.spans)
         return [i for i, span in spans if store and any(store.may_hold(name, span) for name in self._names)]
-
-    def has_stored(self) -> bool:
-        """Whether `restore` may call the model, on any rank."""
-        return any(self.team.gather_json(bool(self._started())))
 
     def restore(self) -> None:
         """Take up the stored shards if all of them replay. One that does not casts doubt on the others too.
@@ -223,27 +233,23 @@ class ShardedRun:
 
     def _replay(self, index: int, shard: Shard) -> Mapping[str, torch.Tensor]:
         job = self.jobs[index]
-        few = slice(_REPLAYED if job.replay else _RECOMPUTED)
-        shard = replace(shard, span=shard.span[few], x=shard.x[few], y=None if shard.y is None else shard.y[few])
+        shard = shard.head(REPLAYED if job.replay else RECOMPUTED)
         with self._seeded(shard):
             return job.replay(shard) if job.replay else job.compute(shard).arrays
 
     def _seeded(self, shard: Shard) -> Any:
         return private_rng(self.device, self.seed * 1_000_003 + shard.span.start)
 
-    def run(self, advance: Callable[[float], object] = lambda work: None) -> list[Merged]:
-        """Every job's result, on every rank. `advance` is told of the work done."""
+    def run(self, progress: Progress | None = None) -> list[Merged]:
+        """Every job's result, on every rank."""
         self.restore()
-        mine: dict[int, list[int]] = {}
-        for span, job in self._deal(self.pending)[self.team.rank]:
-            mine.setdefault(span, []).append(job)
-        # The other ranks are not heard from until the end, and are taken to keep pace.
-        pace = self.pending_work / (sum(self._work((s, j)) for s, jobs in mine.items() for j in jobs) or 1)
+        hand, progress = self.hands(self.pending)[self.team.rank], progress or Progress()
+        mine = {index: hand[span] for index, span in enumerate(self.spans) if span in hand}
         with private_rng(self.device, self.seed), self.team.working_apart():
             # A stream is read from its start anyway, and may come in another order than the stored shards were.
             restored = {span for span, _ in self._done}
             indices = sorted({*mine, *restored}) if mine and self.samples.is_stream else list(mine)
-            for index, shard in zip(indices, self._feed(indices), strict=True):
+            for index, shard in zip(indices, self._feed(indices, on_read=progress.read), strict=True):
                 if (data := shard.digest) != self._digests.get(index) and index in restored:
                     raise InputError(
                         "The data differs from one reading to the next, so stored shards cannot be joined with new "
@@ -251,8 +257,8 @@ class ShardedRun:
                     )
                 self._digests[index] = data
                 for job in mine.get(index, ()):
-                    self._compute((index, job), shard)
-                    advance(pace * self._work((index, job)))
+                    with progress.computing(job, len(shard.span)):
+                        self._compute((index, job), shard)
         self.pending = []
         self._exchange()
         return [self._merge(job) for job in range(len(self.jobs))]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils import data
 
 from torchstress.core.errors import InputError
+from torchstress.runtime.loaders import inner_dataset
 from torchstress.runtime.samples import Samples
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
@@ -44,14 +44,6 @@ def any_size_samples(
     if sizes is not None and len(seen[0][0]) == 3:
         samples.group([tuple(size[-2:]) for size in sizes])
     return samples
-
-
-def inner_dataset(x: Any, order: Sequence[int] | None) -> tuple[Any, Sequence[int] | None]:
-    """The data set inside loaders and subsets, and the places in it of the samples `order`."""
-    x = x.dataset if isinstance(x, data.DataLoader) else x
-    while type(x) is data.Subset:
-        x, order = x.dataset, order and [int(x.indices[place]) for place in order]
-    return x, order
 
 
 def _stated(dataset: Any, name: str, places: Sequence[int] | None) -> list[Any] | None:

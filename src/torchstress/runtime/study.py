@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
@@ -17,20 +17,23 @@ from torchstress.core.provenance import device_name, provenance
 from torchstress.core.records import Record
 from torchstress.core.result import Result
 from torchstress.core.warning_log import WarningLog
+from torchstress.runtime import cost
 from torchstress.runtime.adapters.find_modules import networks
-from torchstress.runtime.cost import Budget, Estimate, seconds_of
+from torchstress.runtime.cost import Budget, Estimate
 from torchstress.runtime.distributed import Team
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.fingerprint import fingerprint, weights_hash
 from torchstress.runtime.isolation import private_rng
+from torchstress.runtime.pace import JobPace, Pace
 from torchstress.runtime.placement import CPU, placed
+from torchstress.runtime.progress import Progress
 from torchstress.runtime.replay import Replayer, rounding
 from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.shards import Job, Merged, ShardedRun, progress_bar
+from torchstress.runtime.shards import Job, Merged, ShardedRun
+from torchstress.runtime.timing import measure_pace
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 Check = Callable[[Engine, Samples], Iterable[Finding]]
-_LONG_ENOUGH_SECONDS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,8 @@ class Options:
     verbose: bool = False
     budget: Budget | None = None
     confirm: bool = False
+    started: float = field(default_factory=lambda: cost.now())
+    """When the caller's call began, for the estimate."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", as_count(self.seed, "seed", 0))
@@ -55,18 +60,9 @@ class Options:
         if not isinstance(self.budget, Budget | None):
             raise InputError(f"budget is {self.budget!r}. Give a torchstress.Budget(hours=..., dollars=...).")
 
-    def estimate(self, seconds: float, team: Team, device: torch.device) -> Estimate:
-        """The same on every rank, so that all reach one decision. A card that waits for the others is paid for too."""
-        seconds = max(team.gather_json(seconds))
-        price = (self.budget or Budget()).price(device)
-        return Estimate(seconds, team.size * seconds / 3600 * price, device_name(device))
-
-    def approve(self, estimate: Estimate, team: Team, done: float) -> None:
-        """Hold `estimate` against the budget and announce it. `done` is the fraction that was found stored."""
-        if self.budget is not None:
-            self.budget.approve(estimate, confirm=self.confirm)
-        if self.verbose and team.rank == 0:
-            print((f"Resuming with {done:.0%} done. " if done else "") + str(estimate), file=sys.stderr)
+    @property
+    def is_limited(self) -> bool:
+        return self.budget is not None and not self.confirm
 
 
 class Study:
@@ -86,7 +82,6 @@ class Study:
         data: Where the samples are, which is where a model runs that cannot be moved.
         modules: Transforms and the like, which go to the device with the model.
         check: The model checks. They run once, before the first shard, and their findings are raised at once.
-        pace: Gives the seconds for one unit of `Job.weight`. By default the heaviest job is timed on a few samples.
     """
 
     def __init__(
@@ -99,7 +94,6 @@ class Study:
         data: torch.device = CPU,
         modules: Iterable[object] = (),
         check: Check | None = None,
-        pace: Callable[[Engine], float] | None = None,
     ) -> None:
         self.name, self.options, self._owns_engine = name, options, engine is None
         self.engine = engine or Engine(
@@ -111,13 +105,14 @@ class Study:
         )
         self.model = self.engine.model if self._owns_engine else model
         self.team = Team(self.engine.device, distributed=options.distributed)
-        self._modules, self._check, self._pace = list(modules), check, pace
+        self._modules, self._check = list(modules), check
         self.log, self._stack = WarningLog(), ExitStack()
         self._findings: list[Finding] = []
         self._notes: dict[str, set[str]] = {}
         self._digests: list[str] = []
         self._shard_size: int | None = None
-        self._bar: Any = None
+        self.progress: Progress | None = None
+        self._pace, self._seconds_per_weight, self._later = Pace(()), 0.0, 0.0
         with self.log.listening():  # now, before a call can leave anything cached in the model
             named = options.checkpoint_dir is not None or self.team.size > 1
             self._identity = fingerprint(self.model, networks(self.model)) if named else ""
@@ -134,25 +129,30 @@ class Study:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def run(self, samples: Samples, jobs: Sequence[Job], *, shard_size: int, later: float = 0.0) -> list[Merged]:
+    def run(
+        self,
+        samples: Samples,
+        jobs: Sequence[Job],
+        *,
+        shard_size: int,
+        later: float = 0.0,
+        progress: Progress | None = None,
+    ) -> list[Merged]:
         """Each job's result on all `samples`, on every rank.
 
         `shard_size` is the study's default. A study in stages calls this several times, and says in the first call
-        how much work comes `later`, for the estimate and the bar.
+        how much work comes `later`, for the estimate and the bar. By default the bar ends when the study is closed.
         """
         run = self.prepare(samples, jobs, shard_size=shard_size)
         run.restore()
-        if self._bar is None:
-            self._examine(samples)
-            total, options = run.total_work + later, self.options
-            if (options.budget and not options.confirm) or (options.verbose and self._pace):
-                estimate = options.estimate(self.seconds(run, later), self.team, self.engine.device)
-                options.approve(estimate, self.team, run.stored_work / total)
-            bar = progress_bar(total, self.name, show=options.verbose, done=run.stored_work)
-            self._bar = self._stack.enter_context(bar)
+        if self.progress is None:
+            self.examine(run, later=later)
+            start([(self, run)], self.name, progress or self._stack.enter_context(Progress()))
         else:
-            self._bar.update(run.stored_work)
-        return self.complete(run, self._bar.update)
+            pace = self._seconds_per_weight
+            self._pace = Pace([JobPace(per_pass=pace, passes=job.weight) for job in jobs])
+            self.progress.advance(pace * run.stored_work / self.team.size)
+        return self.complete(run)
 
     def prepare(self, samples: Samples, jobs: Sequence[Job], *, shard_size: int) -> ShardedRun:
         """The first step of `run`, for which the study need not be open."""
@@ -177,32 +177,36 @@ class Study:
         record = compute(shard)
         return replace(record, header={**record.header, "notes": dict(self.engine.notes)})
 
-    def seconds(self, run: ShardedRun, later: float = 0.0) -> float:
-        """How long the busiest process will take over what is left of `run`, and over `later` work like it."""
-        if not (work := run.busiest(run.pending) + later * run.busiest(run.units) / run.total_work):
-            return 0.0
-        with private_rng(self.engine.device, self.options.seed):
-            return work * (self._pace(self.engine) if self._pace else self._timed(run))
+    @property
+    def is_shown(self) -> bool:
+        return self.options.verbose and self.team.rank == 0
 
-    def _timed(self, run: ShardedRun) -> float:
-        job, count = max(run.jobs, key=lambda job: job.weight), 1
-        while True:
-            seconds = seconds_of(partial(job.compute, run.samples.head(count)), self.engine.device)
-            if seconds >= _LONG_ENOUGH_SECONDS or 8 * count > len(run.spans[0]):
-                return seconds / count / job.weight
-            count *= 8
-
-    def _examine(self, samples: Samples) -> None:
-        check, self._check = self._check, None
-        if check is not None:
+    def examine(self, run: ShardedRun, *, later: float = 0.0, before: Iterable[ShardedRun] = ()) -> None:
+        """Run the model checks, and time `run` if an estimate is wanted. The runs `before` it may read its samples."""
+        if self._check is not None:
             with private_rng(self.engine.device, self.options.seed):
-                self._findings += check(self.engine, samples)
+                self._findings += self._check(self.engine, run.samples)
             self._say(self._findings)
+        if (self.options.is_limited or self.is_shown) and (run.pending or later):
+            readers, own = (other.samples.reader for other in before if other.pending), run.samples.reader
+            is_read = own is not None and any(reader.reads_for(own) for reader in readers if reader)
+            with self.team.working_apart():
+                self._pace = measure_pace(run, self.engine, networks(self.model), reads=not is_read)
+            self._seconds_per_weight = sum(map(self._pace.seconds, run.hands(run.units))) / run.total_work
+            self._later = later
 
-    def complete(self, run: ShardedRun, advance: Callable[[float], object]) -> list[Merged]:
+    def seconds(self, run: ShardedRun, *, in_turn: bool = False) -> float:
+        """What is left for the busiest process. `in_turn` counts rank 0's reading and computing in full."""
+        hands, pace = run.hands(run.pending), self._pace
+        own = sum(pace.parts(hands[0])) if in_turn else max(map(pace.seconds, hands))
+        sharing = sum(map(bool, run.hands(run.units)))
+        return own + pace.afterwards + self._later * self._seconds_per_weight / sharing
+
+    def complete(self, run: ShardedRun) -> list[Merged]:
         """The last step of `run`: compute what is not stored."""
-        self._examine(run.samples)
-        merged = run.run(advance)
+        if self.progress is not None:
+            self.progress.follow(self.name, self._pace)
+        merged = run.run(self.progress)
         self._digests.append(run.data_digest)
         self.log.extend(entry for job in merged for header in job.headers for entry in header.get("warnings", ()))
         for name, said in (note for job in merged for header in job.headers for note in header["notes"].items()):
@@ -238,3 +242,33 @@ class Study:
     def _say(self, findings: Iterable[Finding]) -> None:
         if self.team.rank == 0:
             warn(finding for finding in findings if not self.log.has_raised(finding))
+
+
+Runs = Sequence[tuple[Study, ShardedRun]]
+"""Examined runs with the same options, to be completed one after another."""
+
+
+def estimate(runs: Runs) -> Estimate:
+    """Under a budget it is the same on every rank, so that all decide alike. A card that waits is paid for too."""
+    first, left = runs[0][0], sum(study.seconds(run) for study, run in runs)
+    spent = cost.now() - first.options.started if left else 0.0
+    own = [spent + left, spent]
+    seconds, spent = max(first.team.gather_json(own)) if first.options.is_limited else own
+    price = (first.options.budget or Budget()).price(first.engine.device)
+    return Estimate(seconds, first.team.size * seconds / 3600 * price, device_name(first.engine.device), spent)
+
+
+def start(runs: Runs, label: str, progress: Progress) -> None:
+    """Hold the estimate against the budget, announce it, and start the bar."""
+    first, options = runs[0][0], runs[0][0].options
+    for study, _ in runs:
+        study.progress = progress
+    if not (options.is_limited or first.is_shown):
+        return
+    expected = estimate(runs)
+    if options.budget is not None:
+        options.budget.approve(expected, confirm=options.confirm)
+    if first.is_shown:
+        done = sum(run.stored_work for _, run in runs) / sum(run.total_work + study._later for study, run in runs)
+        print((f"Resuming with {done:.0%} done. " if done else "") + str(expected), file=sys.stderr)
+        progress.start(label, sum(study.seconds(run, in_turn=True) for study, run in runs), done)

@@ -177,7 +177,7 @@ def evaluate_evasion(
             with table.model.giving("scores" if "scores" in seen else "labels", "evasion"):
                 return {"outputs": table.engine.outputs(table.x[shard.x.to(table.x.device)])}
 
-        job = Job(("evasion", data, attacked, table.model.classes, settings), compute, replay=replay)
+        job = Job(("evasion", data, attacked, table.model.classes, settings), compute, max_queries, replay)
         with Study("evasion", options, model, engine=table.engine) as study:
             (merged,) = study.run(Samples(index, labelled=False), [job], shard_size=_SHARD_ROWS)
             correct = table.is_correct(index).cpu()

@@ -1,26 +1,26 @@
 """Several models over environment x attack x severity, with an estimate first and checkpoints throughout."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from torchstress.attacks.base import Attack
 from torchstress.core.errors import InputError
 from torchstress.core.norms import Norm
 from torchstress.probing.sweeps.plan import SweepPlan
+from torchstress.runtime import cost
 from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.runtime.cost import Budget, Estimate
-from torchstress.runtime.engine import Engine, Model
-from torchstress.runtime.isolation import frozen
-from torchstress.runtime.placement import ModelMemoryManager, model_device
-from torchstress.runtime.shards import ShardedRun, progress_bar
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.engine import Model
+from torchstress.runtime.placement import ModelMemoryManager
+from torchstress.runtime.progress import Progress
+from torchstress.runtime.reader import shared
+from torchstress.runtime.shards import ShardedRun
+from torchstress.runtime.study import Options, Study, estimate, start
 from torchstress.tasks.base import Task
 from torchstress.vision.results import CompositionalResults
 
@@ -101,9 +101,9 @@ class CompositionalExperiment:
         self.checkpoint_dir, self.verbose, self.budget = checkpoint_dir, verbose, budget or Budget()
 
     def estimate(self) -> Estimate:
-        """Time and cost of the work that is left."""
-        with torch.inference_mode(False), self._memory, ExitStack() as first_model:
-            return self._estimate(self._prepare(), first_model)
+        """Time and cost of a call of `run`: the model checks, and the work that is left."""
+        with self._examined(confirm=False) as runs:
+            return estimate(runs)
 
     def run(self, *, confirm: bool = False) -> CompositionalResults:
         """Run what is left.
@@ -114,71 +114,33 @@ class CompositionalExperiment:
         Returns:
             One sweep per model.
         """
-        sweeps = {}
-        with torch.inference_mode(False), self._memory, ExitStack() as on_device:
-            runs = self._prepare()
-            total, done = (sum(getattr(run, work) for _, run in runs) for work in ("total_work", "stored_work"))
-            first = runs[0][0]
-            replace(first.options, confirm=confirm).approve(self._estimate(runs, on_device), first.team, done / total)
-            with progress_bar(total, "Sweeping", show=self.verbose, done=done) as bar:
-                # Those with work left go first, led by the one that the estimate left on the device.
-                for study, run in sorted(runs, key=lambda pair: not pair[1].pending):
-                    bar.set_description_str(study.name, refresh=False)
-                    with self._memory.use(study.name):
-                        with study:
-                            merged = study.complete(run, bar.update)
-                        sweeps[study.name] = self._plans[study.name].result(study, merged)
-                    on_device.close()
-        parts = {name: sweeps[name] for name in self._memory.models}
-        origin = {**parts[first.name].provenance, "weights_sha256": {s.name: s.weights_sha256 for s, _ in runs}}
+        parts = {}
+        with self._examined(confirm=confirm) as runs, Progress() as progress:
+            start(runs, "Sweeping", progress)
+            for study, run in runs:
+                with self._memory.use(study.name):
+                    with study:
+                        merged = study.complete(run)
+                    parts[study.name] = self._plans[study.name].result(study, merged)
+        origin = {**parts[runs[0][0].name].provenance, "weights_sha256": {s.name: s.weights_sha256 for s, _ in runs}}
         origin["warnings"] = list(dict.fromkeys(w for part in parts.values() for w in part.provenance["warnings"]))
         return CompositionalResults(parts=parts, provenance=origin)
 
-    def _prepare(self) -> list[tuple[Study, ShardedRun]]:
-        """Each model's run, with the stored shards that still hold."""
-        runs = []
-        settable = {"checkpoint_dir": self.checkpoint_dir, "verbose": self.verbose, "budget": self.budget}
-        for name, model in self._memory.models.items():
-            with self._memory.use(name) if self._given[name].depends_on_model else nullcontext():
-                plan = self._plans[name] = self._given[name].for_model(model, device=self._memory.device)
-            study = plan.study(name, model, device=self._memory.device, **settable)
-            run = study.prepare(plan.samples, plan.jobs(study.engine), shard_size=plan.setup.shard_size(study))
-            if run.has_stored():
-                with self._memory.use(name), study:
-                    run.restore()
-            runs.append((study, run))
-        return runs
-
-    def _estimate(self, runs: list[tuple[Study, ShardedRun]], on_device: ExitStack) -> Estimate:
-        """The first model with work left goes to the device, and stays there in `on_device` for its run.
-
-        The others are timed too if they are there already. Otherwise their time is the first one's, scaled by
-        their floating-point operations, so that no model is moved twice.
-        """
-        device, seconds = self._memory.device, list[float]()
-        pending = [(study, run) for study, run in runs if run.pending]
-        for study, run in pending:
-            if not seconds:
-                on_device.enter_context(self._memory.use(study.name))
-            if not seconds or model_device(study.model) in (None, device):
-                with study:
-                    seconds.append(study.seconds(run))
-            else:
-                first, first_run = pending[0]
-                cost = self._relative_cost(study.model, first.model, study.name, first.name)
-                pace = seconds[0] / first_run.busiest(first_run.pending) * cost
-                seconds.append(pace * run.busiest(run.pending))
-        return runs[0][0].options.estimate(sum(seconds), runs[0][0].team, device)
-
-    def _relative_cost(self, model: Model, first: Model, name: str = "", first_name: str = "") -> float:
-        try:
-            return self._operations(model, name) / self._operations(first, first_name)
-        except Exception:  # some models run only on the card; a real fault shows in their own run
-            return 1.0
-
-    def _operations(self, model: Model, name: str) -> int:
-        plan = self._plans.get(name) or next(iter(self._plans.values()))
-        # Frozen, since the counter fails on views of trainable weights that are made without gradients.
-        with Engine(model) as engine, frozen(model), FlopCounterMode(display=False) as counter:
-            engine.outputs(plan.samples.head(1).x)
-        return max(counter.get_total_flops(), 1)
+    @contextmanager
+    def _examined(self, *, confirm: bool) -> Iterator[list[tuple[Study, ShardedRun]]]:
+        """Each model's run, checked and timed, with the stored shards that still hold."""
+        runs: list[tuple[Study, ShardedRun]] = []
+        device, readers = self._memory.device, (plan.samples.reader for plan in self._given.values())
+        settings: dict[str, Any] = {"checkpoint_dir": self.checkpoint_dir, "verbose": self.verbose, "device": device}
+        settings |= {"budget": self.budget, "confirm": confirm, "started": cost.now()}
+        with torch.inference_mode(False), self._memory, shared(readers):
+            for name, model in self._memory.models.items():
+                with self._memory.use(name):
+                    plan = self._plans[name] = self._given[name].for_model(model, device=device)
+                    study = plan.study(name, model, **settings)
+                    run = study.prepare(plan.samples, plan.jobs(study.engine), shard_size=plan.setup.shard_size(study))
+                    with study:
+                        run.restore()
+                        study.examine(run, before=[earlier for _, earlier in runs])
+                runs.append((study, run))
+            yield runs

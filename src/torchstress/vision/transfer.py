@@ -19,7 +19,6 @@ from torchstress.core.norms import Norm
 from torchstress.core.records import Record
 from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device
-from torchstress.probing.timing import estimate_seconds
 from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization, undoing
 from torchstress.runtime.cost import Budget
 from torchstress.runtime.engine import Engine, Model
@@ -31,8 +30,6 @@ from torchstress.runtime.shards import Job, Merged, findings_header, rows_that_f
 from torchstress.runtime.study import Options, Study
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.vision.transfer_result import TransferResult, masking_findings
-
-_TIMED_SAMPLES = 32
 
 
 def transfer(
@@ -107,7 +104,7 @@ def transfer(
         with ModelMemoryManager(models, device, data=samples.device) as memory:
             plan = _Plan(memory, sources, samples, chosen, radius, normalization, options)
             first = plan.engines[sources[0]]
-            with Study("Transfer", options, dict(models), engine=first, check=plan.check, pace=plan.pace) as study:
+            with Study("Transfer", options, dict(models), engine=first, check=plan.check) as study:
                 size = rows_that_fit(chosen.shard_size, samples.head(1).x.numel())
                 clean, *attacked = study.run(samples, plan.jobs(), shard_size=size)
     return study.finish(plan.result(study, clean, attacked))
@@ -163,16 +160,6 @@ class _Plan:
         if len(set(classes.values())) > 1:
             raise InputError(f"The models have different numbers of classes: {classes}. Map them to the same ones.")
         return _with_owners(self.findings)
-
-    def pace(self, _: Engine) -> float:
-        seconds, n = 0.0, len(self.setup.samples)
-        for name in self.engines:
-            with self._open(name) as engine:
-                x = on_device(engine, self.setup.samples.head(_TIMED_SAMPLES))[0]
-                forward, backward = self.attack.expected_passes() if name in self.sources else (0.0, 0.0)
-                passes = (forward + len(self.sources) + 1) * n, backward * n
-                seconds += estimate_seconds(engine, x, lambda _, p=passes: p)  # type: ignore[misc]
-        return seconds / (n * sum(job.weight for job in self.jobs()))
 
     def jobs(self) -> list[Job]:
         names = list(self.engines)

@@ -22,6 +22,7 @@ from torchstress.loading.images import (
     Preprocess,
     ValueRange,
     as_value_range,
+    decoding_once,
     read_image,
     stored_pixels,
 )
@@ -110,7 +111,7 @@ class ImageSet(Dataset[Any]):
         return len(self._rows)
 
     def __getitem__(self, position: int) -> Any:
-        image = self._read(position)
+        image = self._read(position) if position else self._first.clone()
         if image.shape[1:] != self._first.shape[1:]:
             raise InputError(
                 f"{self._name(position)} is {image.shape[1]}x{image.shape[2]}, but {self._name(0)} is "
@@ -126,6 +127,28 @@ class ImageSet(Dataset[Any]):
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         return in_threads(self.__getitem__, positions)
+
+    @property
+    def files_key(self) -> object:
+        """Equal for data sets that list the same files, however they size and label them."""
+        return str(self._listing.root), tuple(self.ids)
+
+    def read_with(self, others: Sequence["ImageSet"], positions: Sequence[int]) -> list[tuple[Any, ...]]:
+        """Read the same samples of several data sets, and decode a file that they share only once.
+
+        Args:
+            others: Data sets as long as this one.
+            positions: The places of the samples.
+
+        Returns:
+            The items of this data set, and then those of each other one.
+        """
+
+        def read(position: int) -> list[Any]:
+            with decoding_once():
+                return [data[position] for data in (self, *others)]
+
+        return list(zip(*in_threads(read, positions), strict=True))
 
     @cached_property
     def source_fingerprint(self) -> str:

@@ -226,7 +226,8 @@ class StructureProbe:
             options = replace(options, device=device, seed=self.seed, batch_size=self.batch_size)
             with Study("probe", options, observer, modules=transforms) as study, observer.watching():
                 responses = Responses(study.engine, observer, corpus, transforms, conditions, search, self.seed)
-                job = Job(("probe", transforms, conditions, search, corpus.labels), responses, replay=responses.replay)
+                settings = ("probe", transforms, conditions, search, corpus.labels)
+                job = Job(settings, responses, len(conditions), responses.replay)
                 (merged,) = study.run(corpus.samples, [job], shard_size=corpus.shard_size)
 
         place = {condition: index for index, condition in enumerate(conditions)}

@@ -10,28 +10,45 @@ from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device
 from torchstress.probing.sweeps.reductions import SweepReductions
 from torchstress.runtime.checks.rows import from_samples
+from torchstress.runtime.progress import Progress
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job, rows_that_fit
 from torchstress.runtime.study import Study
 from torchstress.tasks.classification import Classification
+from torchstress.transforms.base import Identity
 
 _MOST_SAMPLES = 128
+_PASSES = 25  # forward and backward, for one sample
 _NORMS = ("Linf", "L2", "L1", "L0")
+
+
+def _n_measured(setup: Setup) -> int:
+    """The samples whose radius is measured if the sweep is flattened."""
+    attack = setup.attack
+    if attack is None or attack.needs != "gradients" or attack.constraints is not None or attack.norm not in _NORMS:
+        return 0
+    count = rows_that_fit(_MOST_SAMPLES, setup.samples.row_elements)
+    return count if setup.eps and isinstance(setup.task, Classification) else 0
+
+
+def breaking_passes(setup: Setup) -> float:
+    """About what `add_breaking_radii` costs a flattened sweep."""
+    is_one_attack = len(set(setup.eps)) == 1 and all(isinstance(cell[0], Identity | None) for cell in setup.cells)
+    return 0 if is_one_attack else _PASSES * min(_n_measured(setup), setup.samples.n_alike)
 
 
 def add_breaking_radii(result: SweepReductions, setup: Setup, study: Study) -> None:
     """Give a flattened sweep the array "breaking_radius", for a few evenly spaced clean samples."""
     attack, levels = setup.attack, sorted({eps for eps in result.metadata["eps"] if eps > 0})
-    if attack is None or attack.needs != "gradients" or attack.constraints is not None or attack.norm not in _NORMS:
+    if attack is None or not (count := _n_measured(setup)):
         return
     # One attack on the clean input is a question about that eps, and not a sweep to be explained.
-    if not (isinstance(setup.task, Classification) and result.is_flattened and (levels[1:] or result._has_transforms)):
+    if not (result.is_flattened and (levels[1:] or result._has_transforms)):
         return
     if any(finding.code in INACCURATE for finding in result.findings):
         return
-    count = rows_that_fit(_MOST_SAMPLES, setup.samples.head(1).x.numel())
     samples = Samples(*from_samples(setup.samples, throughout=True)(count), task=setup.task)
-    with study:
+    with study, (study.progress or Progress()).afterwards():
         compute = partial(_radii, study, setup, attack, levels[0])
         job = Job(
             ("breaking", setup.task, attack, levels[0]), compute, replay=partial(replay_model, setup, study.engine)

@@ -22,12 +22,13 @@ from torchstress.probing.model_replay import replay_model
 from torchstress.probing.model_study import Setup, on_device, task_samples
 from torchstress.probing.sound import checked_rate, is_sound, sound_attack, sound_samples
 from torchstress.probing.sweeps import cells, source
-from torchstress.probing.sweeps.breaking import add_breaking_radii
+from torchstress.probing.sweeps.breaking import add_breaking_radii, breaking_passes
 from torchstress.probing.sweeps.cells import UNATTACKED, Column
 from torchstress.probing.sweeps.corruptions import corruption_metadata
 from torchstress.probing.sweeps.metrics import over_cells, over_classes
 from torchstress.probing.sweeps.resampling import resampled_cells
 from torchstress.probing.sweeps.result import SweepResult
+from torchstress.probing.sweeps.trial import sweep_trial
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.samples import Samples, Shard
@@ -101,10 +102,6 @@ class SweepPlan:
         )
         return task_samples(build, self._x, y, self.task, prepare=prepare, labelled=labelled)
 
-    @property
-    def depends_on_model(self) -> bool:
-        return self.is_unlabelled or self.task.compares_with_clean
-
     def for_model(self, model: Model, **changes: Any) -> "SweepPlan":
         """The plan to run `model` with. Samples without labels get its clean predictions."""
         if self.task.compares_with_clean:
@@ -114,12 +111,12 @@ class SweepPlan:
             return plan
         if not self.is_unlabelled:
             return self
-        with self.study("", model, checkpoint_dir=None, distributed=False, **changes) as study:
-            y, digest = source.clean_predictions(study.engine, self.samples)
+        engine = self.study("", model, checkpoint_dir=None, distributed=False, **changes).engine
         plan, (metadata, provenance) = copy.copy(self), self.origin
-        plan.samples = self._samples(y)
+        plan.samples = self.samples.labelled_by(partial(source.clean_predictions, engine))
         plan.setup = replace(self.setup, samples=plan.samples)
-        plan.origin = {**metadata, "labels": source.PREDICTED}, {"source_fingerprint": digest, **provenance}
+        digest = provenance.get("source_fingerprint") or source.unlabelled_digest(self.samples)
+        plan.origin = {**metadata, "labels": source.PREDICTED}, {**provenance, "source_fingerprint": digest}
         return plan
 
     def _eps_at(self, level: float, eps: float | None, eps_fn: Callable[[float], float] | None) -> float:
@@ -164,7 +161,10 @@ class SweepPlan:
         for columns in self.groups:
             setup, settings = self._setup(columns), ("sweep", task, columns, self.attack, self.threat, batch_size)
             replay = partial(replay_model, setup, engine, cells=cells.cells_of(columns))
-            jobs.append(Job(settings, partial(self._compute, engine, columns), setup.work, replay))
+            compute = partial(self._compute, engine, columns)
+            afterwards = breaking_passes(self.setup) if columns is self.groups[-1] else 0
+            trial = sweep_trial(engine, setup, columns, self.threat, compute, afterwards)
+            jobs.append(Job(settings, compute, setup.work, replay, trial))
         return jobs
 
     def _compute(self, engine: Engine, columns: Sequence[Column], shard: Shard) -> Record:

@@ -19,7 +19,7 @@ from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.transforms.corruptions.presets import STANDARD
 
 _OF_CLASSIFICATION = ("correct", "prediction", "confidence", "loss", "label_rank")
-_FLATTENED = 0.25
+FLATTENED = 0.25
 
 
 def level_index(levels: list[float], level: float, what: str) -> int:
@@ -269,7 +269,7 @@ class SweepReductions(Result):
             return False
         column = radii.index(min(eps for eps in radii if eps > 0))
         attacked, alone = (float(values[:, column].mean()) for values in self._leading()[:2])
-        return alone > 0 and attacked <= _FLATTENED * alone
+        return alone > 0 and attacked <= FLATTENED * alone
 
     @property
     def breaking_eps(self) -> float | None:

@@ -14,9 +14,9 @@ from torchstress.core.rows import working_dtype
 from torchstress.loading.data.image_set import ImageSet, printable
 from torchstress.probing.sweeps.evaluation import PREDICTED as PREDICTED
 from torchstress.runtime.engine import Engine
+from torchstress.runtime.loaders import inner_dataset
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import rows_that_fit
-from torchstress.runtime.sizes import inner_dataset
 
 _FEWEST_TO_JUDGE = 5
 
@@ -66,14 +66,18 @@ def unanimity(predictions: Tensor) -> list[Finding]:
     return [Finding("constant-prediction", evidence, "Check its weights and normalisation, or add other classes.")]
 
 
-def clean_predictions(engine: Engine, samples: Samples) -> tuple[Tensor, str]:
-    """The class that the model gives each clean sample, and a hash of the samples, which leaves those labels out."""
-    size = rows_that_fit(1024, samples.head(1).x.numel())
-    predictions, digest = [], hashlib.sha256()
-    for shard in samples.read(samples.spans(size)):
-        logits = engine.outputs(shard.x.to(working_dtype(shard.x)))
-        check_logit_shape(logits)
-        check_finite_output(usable_logits(logits), "on clean input")
-        predictions.append(logits.argmax(1).cpu())
+def clean_predictions(engine: Engine, x: Tensor) -> Tensor:
+    """The class that the model of a closed `engine` gives each sample."""
+    with engine:
+        logits = engine.outputs(x.to(working_dtype(x)))
+    check_logit_shape(logits)
+    check_finite_output(usable_logits(logits), "on clean input")
+    return logits.argmax(1).cpu()
+
+
+def unlabelled_digest(samples: Samples) -> str:
+    """A hash of the samples alone, by which the sweeps of models that predict differently are paired."""
+    digest = hashlib.sha256()
+    for shard in samples.read(samples.spans(rows_that_fit(1024, samples.row_elements))):
         digest.update(records.digest({"x": shard.x}).encode())
-    return samples.in_given_order(torch.cat(predictions)), digest.hexdigest()
+    return digest.hexdigest()

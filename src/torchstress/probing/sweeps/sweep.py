@@ -13,6 +13,7 @@ from torchstress.probing.sweeps.result import SweepResult
 from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.runtime.cost import Budget
 from torchstress.runtime.engine import Model
+from torchstress.runtime.progress import Progress
 from torchstress.runtime.study import Options
 from torchstress.tasks.base import Task
 
@@ -92,7 +93,7 @@ def sweep(
         budget=budget,
         confirm=confirm,
     )
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), Progress() as progress:
         plan = SweepPlan(
             x,
             y,
@@ -108,5 +109,6 @@ def sweep(
             sample_rate=sample_rate,
         ).for_model(model)
         with plan.study(name, model) as study:
-            merged = study.run(plan.samples, plan.jobs(study.engine), shard_size=plan.setup.shard_size(study))
+            size = plan.setup.shard_size(study)
+            merged = study.run(plan.samples, plan.jobs(study.engine), shard_size=size, progress=progress)
         return plan.result(study, merged)

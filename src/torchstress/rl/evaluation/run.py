@@ -22,14 +22,14 @@ from torchstress.rl.layout import ObservationLayout
 from torchstress.rl.policy import Actor, Policy
 from torchstress.rl.result import PolicyResult
 from torchstress.rl.shifts.attack import search_findings
-from torchstress.runtime.cost import Budget, seconds_of
+from torchstress.runtime.cost import Budget
 from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.shards import Job
+from torchstress.runtime.shards import Job, Trial
 from torchstress.runtime.study import Options, Study
 
 _SIDE_BY_SIDE = 32
 _ATTACK_WORK = 4.0
-_FEW_STEPS = 5
+_FEW_STEPS, _USUAL_STEPS = 5, 1000
 
 
 def evaluate(
@@ -104,8 +104,7 @@ def evaluate(
         [env] = simulators.envs
         policy = Policy(actor, ObservationLayout(env.observation_space), executed_space(env), device, batch_size)
         task_name = env.spec.id if env.spec else type(env.unwrapped).__name__
-    pace = functools.partial(_pace, policy, task, plan.conditions, seeds[:size].tolist())
-    with Study(name, options, actor, engine=policy.engine, pace=(lambda _: pace()) if budget else None) as study:
+    with Study(name, options, actor, engine=policy.engine) as study:
         is_shared = checkpoint_dir is not None or study.team.size > 1
         identity = (task_identity(task), actor_identity(actor)) if is_shared else None
         for condition in plan.conditions:  # a bad condition is refused now, not after the ones before it
@@ -156,7 +155,7 @@ def _unfelt(conditions: list[Condition], returns: list[torch.Tensor]) -> list[Fi
 
 
 def _weight(condition: Condition) -> float:
-    return _ATTACK_WORK if any(shift.is_attack for shift in condition.shifts) else 1.0
+    return _USUAL_STEPS * (_ATTACK_WORK if any(shift.is_attack for shift in condition.shifts) else 1.0)
 
 
 def _job(
@@ -174,19 +173,11 @@ def _job(
         attacked = play(policy, task, condition.shifts, [seed], _FEW_STEPS, traced=True).arrays
         return {**seen, "attacked observations": attacked["observations"]}
 
+    def passes(shard: Shard) -> float:
+        """If every episode is as long as a clean one."""
+        seed, before = int(shard.x[0]), policy.engine.passes.total
+        steps = int(play(policy, task, condition.shifts, [seed], _FEW_STEPS).arrays["length"])
+        return (policy.engine.passes.total - before) / steps * len(clean_replay(seed)["rewards"])
+
     settings = ("rl", identity, [(shift.record(), shift.actor) for shift in condition.shifts])
-    return Job(settings, compute, _weight(condition), replay)
-
-
-def _pace(policy: Policy, task: EnvFactory, conditions: list[Condition], seeds: list[int]) -> float:
-    """Seconds for one unit of weight, if every episode is as long as the first clean one."""
-    length = int(play(policy, task, (), seeds[:1]).arrays["length"])
-    seconds = {}
-    for weight, condition in {_weight(condition): condition for condition in conditions}.items():
-        first, longer = (
-            seconds_of(functools.partial(play, policy, task, condition.shifts, seeds, steps), policy.engine.device)
-            for steps in (1, 1 + _FEW_STEPS)
-        )
-        seconds[weight] = first + (length - 1) * max(longer - first, 0) / _FEW_STEPS
-    weights = list(map(_weight, conditions))
-    return sum(seconds[weight] for weight in weights) / sum(weights) / len(seeds)
+    return Job(settings, compute, _weight(condition), replay, Trial(passes=passes))

@@ -108,7 +108,7 @@ def robustbench_eval(
         with WarningLog().listening() as heard, team.one_per_machine_first():
             board_data = load_board_data(protocol, data, corruptions, n_examples, preprocess)
         plan = _Plan(protocol, board_data, options.seed)
-        study = Study(name, options, model, check=plan.check, pace=plan.setup.pace)
+        study = Study(name, options, model, check=plan.check)
         study.log.extend(heard.entries.items())
         weights = study.weights_sha256
         with study:

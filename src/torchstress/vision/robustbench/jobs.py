@@ -27,7 +27,7 @@ def image_digests(x: Tensor) -> Tensor:
 def attack_job(engine: Engine, setup: Setup, attack: AutoAttack, *, keep_examples: bool) -> Job:
     settings = (attack.name, attack.library, attack.norm, attack.eps, attack.seed, engine.batch_size, keep_examples)
     compute = partial(_attack, engine, attack, keep_examples)
-    return Job(("robustbench", settings), compute, setup.work, partial(_replay, engine, setup))
+    return Job(("robustbench", settings), compute, setup.work, partial(_replay, engine, setup), setup.trial(engine))
 
 
 def plain_job(engine: Engine, setup: Setup, cell: tuple[str, int] | None) -> Job:
