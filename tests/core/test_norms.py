@@ -8,7 +8,7 @@ import torch
 from scipy.optimize import linprog, minimize
 
 import torchstress as ts
-from tests.support.fake_device import fake_device
+from tests.support.card import sealed_card
 from torchstress.core import keys
 from torchstress.core.norms import NORMS
 
@@ -85,8 +85,8 @@ def test_in_float32_images_points_are_allowed_and_allowed_points_stay(name):
 
 @pytest.mark.parametrize("name", NORMS)
 def test_no_norm_waits_for_the_device(name):
-    with fake_device() as device:
-        x, eps, norm = torch.empty(2, 3, 4, 4, device=device), torch.empty(2, device=device), NORMS[name]
+    with sealed_card() as device:
+        x, eps, norm = torch.rand(2, 3, 4, 4, device=device), torch.rand(2, device=device), NORMS[name]
         points = [
             norm.project(x, x + norm.direction(x), eps, BOX),
             norm.steepest_point(x, x, eps, BOX),

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchstress as ts
-from tests.support.fake_device import fake_device, on_fake_device
+from tests.support.card import sealed_card
 from tests.support.models import classified, images, small_cnn
 from torchstress.core import keys
 from torchstress.probing.sweeps.cells import score_grid
@@ -69,10 +69,10 @@ def test_grid_rows_are_the_same_in_any_chunking(batch_size):
 
 def test_the_sweeps_inner_loop_stays_on_the_device():
     model, steps = small_cnn(), list(ts.transforms.get_all_perturbations().values())
-    with fake_device() as device:
-        x, y = torch.empty(4, 3, 12, 12, device=device), torch.empty(4, dtype=torch.long, device=device)
-        cells = [(None, 0.0), *((step, level) for step in map(on_fake_device, steps) for level in (0.5, 1.0))]
-        engine = Engine(on_fake_device(model), default_device=device, batch_size=54)
+    with sealed_card(model, *steps) as device:
+        x, y = torch.rand(4, 3, 12, 12, device=device), torch.zeros(4, dtype=torch.long, device=device)
+        cells = [(None, 0.0), *((step, level) for step in steps for level in (0.5, 1.0))]
+        engine = Engine(model, default_device=device, batch_size=54)
         scores, _ = score_grid(engine, Grid(x, keys.content_key(x), cells), y)
         assert [(array.device, array.shape) for array in scores.values()] == [(device, (27, 4))] * 5
 

@@ -6,7 +6,7 @@ from scipy import stats
 from torch import nn
 
 import torchstress as ts
-from tests.support.fake_device import fake_device
+from tests.support.card import sealed_card
 from tests.support.models import images, small_cnn
 from tests.support.training import assert_same_state
 from torchstress.training import Augment, step_key
@@ -62,8 +62,8 @@ def test_it_is_differentiable_and_never_waits_for_the_device():
     augment(x, 0).sum().backward()
     assert x.grad.isfinite().all()
     assert x.grad.flatten(1).abs().amax(1).min() > 0
-    with fake_device() as device:
-        assert Augment(["noise", "brightness"])(torch.empty(26, 3, 12, 12, device=device), 0).device == device
+    with sealed_card(augment) as device:
+        assert augment(torch.rand(26, 3, 12, 12, device=device), 0).device == device
 
 
 @pytest.mark.parametrize(

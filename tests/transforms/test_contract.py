@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.fake_device import fake_device, on_fake_device
+from tests.support.card import sealed_card
 from tests.support.models import images
 from torchstress import InputError, transforms
 from torchstress.testing import check_transform
@@ -17,13 +17,13 @@ def test_keeps_the_contract(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_stays_on_the_device_forward_and_backward(name):
     transform = transforms.build(name)
-    with fake_device() as device:
-        x = torch.empty(4, 3, 12, 20, device=device, requires_grad=True)
-        level = torch.empty(4, device=device, requires_grad=True)
-        out = on_fake_device(transform)(x, level)
+    with sealed_card(transform) as device:
+        x = torch.rand(4, 3, 12, 20, device=device, requires_grad=True)
+        level = torch.rand(4, device=device, requires_grad=True)
+        out = transform(x, level)
         gradients = torch.autograd.grad(out.sum(), [x, level])
         assert [tensor.device for tensor in (out, *gradients)] == [device] * 3
-        assert on_fake_device(transform)(x, 0.5).device == device
+        assert transform(x, 0.5).device == device
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -5,7 +5,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as tv
 
-from tests.support.fake_device import fake_device
+from tests.support.card import sealed_card
 from tests.support.models import images
 from torchstress import InputError, TransformChain, transforms
 from torchstress.transforms import Rotation, Translation, move_boxes, move_maps, move_masks
@@ -67,11 +67,11 @@ def test_what_leaves_the_image_has_no_area_and_what_enters_it_no_value():
 
 
 def test_it_stays_on_the_device():
-    with fake_device() as device:
-        x, level = torch.empty(4, 3, *SIZE, device=device), torch.empty(4, device=device)
+    with sealed_card() as device:
+        x, level = torch.rand(4, 3, *SIZE, device=device), torch.rand(4, device=device)
         geometry = transforms.build("rotation+translation").geometry(x, level)
-        assert move_masks(torch.empty(4, *SIZE, dtype=torch.long, device=device), geometry).device == device
-        assert move_boxes(torch.empty(4, 2, 4, device=device), geometry, SIZE).device == device
+        assert move_masks(torch.zeros(4, *SIZE, dtype=torch.long, device=device), geometry).device == device
+        assert move_boxes(torch.rand(4, 2, 4, device=device), geometry, SIZE).device == device
 
 
 def test_bad_targets_are_refused():

@@ -42,8 +42,7 @@ def refuse_other_scales(transform: nn.Module, x: Tensor, level: Tensor) -> None:
     """
     if torch.compiler.is_compiling() or x.numel() == 0:
         return
-    has_values = x.device.type not in ("meta", "lazy")
-    if not has_values or (transform in _checked and not _is_free_to_read(x)):
+    if x.is_meta or (transform in _checked and not _is_free_to_read(x)):
         return
     x = x.detach()
     low, high = torch.stack(torch.aminmax(x)).tolist()

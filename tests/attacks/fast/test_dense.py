@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.fake_device import fake_device
+from tests.support.card import sealed_card
 from tests.support.tasks import segmenter
 from torchstress import attacks
 from torchstress.attacks.fast.dense import DenseSchedule, _PixelAscent
@@ -58,7 +58,7 @@ def test_sparse_norms_are_refused():
 
 
 def test_a_step_and_the_statistics_never_wait_for_the_device():
-    with fake_device() as device:
+    with sealed_card() as device:
         x, y = torch.zeros(2, 3, 8, 8, device=device), torch.zeros(2, 10, 12, dtype=torch.int16, device=device)
         task, eps, row = Segmentation(), x.new_ones(2), torch.arange(2, device=device)
         method = _PixelAscent(Problem(x, y, eps, row, x, task=task), task, DenseSchedule(), 5)

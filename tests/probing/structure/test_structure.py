@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchstress as ts
-from tests.support.fake_device import fake_device
+from tests.support.card import sealed_card
 from tests.support.models import Calls, classified, images
 from torchstress import InputError, StructureProbe, TorchstressWarning, TransformChain
 from torchstress.audio import AdditiveNoise, MultipathEcho, TimeStretch
@@ -123,8 +123,8 @@ def test_shared_steps_give_what_each_chain_gives_alone(length):
 @pytest.mark.parametrize("room", [0, 100])
 def test_the_grid_stays_on_the_device(room):
     conditions = [(Step(0, 0.3),), (Step(0, 0.3), Step(1, 1.0)), (Step(1, 0.5),)]
-    with fake_device() as device:
-        x, key = torch.empty(2, 500, device=device), torch.empty(2, dtype=torch.long, device=device)
+    with sealed_card() as device:
+        x, key = torch.rand(2, 500, device=device), torch.zeros(2, dtype=torch.long, device=device)
         rows = ChainGrid(x, key, [AdditiveNoise(), TimeStretch()], conditions, lambda: room).build(slice(0, 6))
         assert (rows.shape, rows.device) == ((6, 500), device)
 

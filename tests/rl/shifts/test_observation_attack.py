@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Categorical, Distribution, kl_divergence
 
-from tests.support.fake_device import fake_device, on_fake_device
+from tests.support.card import sealed_card
 from tests.support.rl import Drift, corners, mlp, shown_and_true
 from torchstress import InputError, TorchstressWarning
 from torchstress.rl import ShiftSpec, bind_actor, make_robust
@@ -326,12 +326,12 @@ def test_the_search_never_waits_for_the_device(space):
     policy = Policy(lambda x: net(x), ObservationLayout(box(4)), space)
     with policy.running():
         policy.outputs(torch.zeros(1, 4))  # the one check that reads values
-    with fake_device() as device:
-        policy._model.call, policy.engine.device = on_fake_device(net), device
-        policy._limits = torch.empty(2, 2, device=device).unbind()
-        x, key = torch.empty(3, 4, device=device), torch.zeros(3, dtype=torch.long, device=device)
+    with sealed_card(net) as device:
+        policy.engine.device = device
+        policy._limits = torch.rand(2, 2, device=device).unbind()
+        x, key = torch.rand(3, 4, device=device), torch.zeros(3, dtype=torch.long, device=device)
         found = search(policy, x, x - 1, x + 1, key, steps=2, restarts=3)
-    assert (found.point.device, found.point.shape) == (device, (3, 4))
+        assert (found.point.device, found.point.shape) == (device, (3, 4))
 
 
 @pytest.mark.cuda

@@ -12,8 +12,9 @@ A test that needs its counts, or a card of a given size on any machine, opens on
         result = ts.sweep(model, x, y)       # chooses "cuda"
         card.waits                           # waits for the card, by the line of torchstress that caused them
         card.peak                            # bytes; going over `memory` raises torch.OutOfMemoryError
-        with card.no_host_traffic():         # any wait, or copy to or from the host, raises
-            transform(x_on_card, 0.5)
+
+    with sealed_card(transform) as device:   # or `with card.no_host_traffic():`
+        transform(torch.rand(4, 3, 8, 8, device=device), 0.5)
 
     subprocess.run(command, env=card_environment())  # every Python process finds one
 
@@ -32,8 +33,10 @@ from unittest.mock import patch
 from tests.support.card import api
 from tests.support.card.calls import Calls
 from tests.support.card.state import CARDS, DEVICE, NAME, Card, HostTrafficError
+from torchstress.runtime.placement import placed
+from torchstress.transforms import pixel_range
 
-__all__ = ["DEVICE", "NAME", "HostTrafficError", "card_environment", "imitated_card"]
+__all__ = ["DEVICE", "NAME", "HostTrafficError", "card_environment", "imitated_card", "sealed_card"]
 
 _MEMORY = 2**30
 
@@ -50,6 +53,17 @@ def imitated_card(memory=_MEMORY):
         stack.callback(CARDS.pop)
         stack.enter_context(api.standing_in(card))
         yield card
+
+
+@contextmanager
+def sealed_card(*modules):
+    """The device of a card that holds `modules`, and refuses any wait and any copy to or from the host."""
+    with imitated_card() as card, ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(placed(module, DEVICE))
+            pixel_range._checked.update(module.modules())  # a transform reads the range of its first batch only
+        with card.no_host_traffic():
+            yield DEVICE
 
 
 def _in_new_threads():

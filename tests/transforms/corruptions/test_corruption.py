@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from tests.support.fake_device import fake_device, on_fake_device
+from tests.support.card import sealed_card
 from tests.support.models import images
 from torchstress import InputError, transforms
 from torchstress.core.errors import MissingExtraError
@@ -34,9 +34,9 @@ def test_keeps_the_contract_in_every_preset(name, preset, frost_dir):
 @every_name
 def test_stays_on_the_device_forward_and_backward(name, frost_dir):
     transform = Corruption(name, frost_dir=frost_dir)
-    with fake_device() as device:
-        x, level = (torch.empty(shape, device=device, requires_grad=True) for shape in [(2, 3, 4, 6), (2,)])
-        out = on_fake_device(transform)(x, level)
+    with sealed_card(transform) as device:
+        x, level = (torch.rand(shape, device=device, requires_grad=True) for shape in [(2, 3, 4, 6), (2,)])
+        out = transform(x, level)
         assert [tensor.device for tensor in (out, *torch.autograd.grad(out.sum(), [x, level]))] == [device] * 3
 
 

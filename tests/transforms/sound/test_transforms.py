@@ -8,7 +8,7 @@ from scipy import signal
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.fake_device import fake_device, on_fake_device
+from tests.support.card import sealed_card
 from tests.support.sound import SR, tone
 from torchstress import InputError, audio
 from torchstress.testing import check_transform
@@ -51,9 +51,9 @@ def test_contract(transform, shape):
 
 @every_transform
 def test_stays_on_the_device(transform):
-    with fake_device() as device:
-        x, level = (torch.empty(shape, device=device, requires_grad=True) for shape in [(3, 2, 500), (3,)])
-        gradients = torch.autograd.grad(on_fake_device(transform)(x, level).sum(), [x, level])
+    with sealed_card(transform) as device:
+        x, level = (torch.rand(shape, device=device, requires_grad=True) for shape in [(3, 2, 500), (3,)])
+        gradients = torch.autograd.grad(transform(x, level).sum(), [x, level])
         assert [gradient.device for gradient in gradients] == [device, device]
 
 
