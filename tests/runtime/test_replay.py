@@ -228,13 +228,13 @@ def test_under_tf32_a_change_is_still_seen(tmp_path, monkeypatch, name, value, w
 
 def test_the_default_replay_is_untouched_by_what_the_checks_and_the_engine_learnt(tmp_path):
     def check(engine, samples):
-        engine.layout, engine.inner_bounds = torch.channels_last, (0.1, 0.9)
+        engine.layout, engine.inner_bounds, engine.search_share = torch.channels_last, (0.1, 0.9), 0.5
         return []
 
     def run_study(batch_size):
         def compute(shard):
             engine, copies = study.engine, shard.x.repeat_interleave(8, 0)
-            seen = [engine.layout == torch.channels_last, engine.inner_bounds is None]
+            seen = [engine.layout == torch.channels_last, engine.inner_bounds is None, engine.search_share]
             sizes = engine.map(len(copies), lambda rows: torch.full([len(copies[rows])], rows.start), 432)
             return Record({"sizes": sizes.view(-1, 8), "seen": torch.tensor(seen).expand(len(shard.x), -1)})
 

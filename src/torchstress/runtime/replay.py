@@ -66,7 +66,7 @@ class Replayer:
     """Runs a replay in the same way when a shard is stored and when it is checked.
 
     Under TF32, other chunks or another layout move a gradient by as much as a change to the model does. So the chunk
-    sizes are stored with it, and what the model checks chose is left out, since they may come before or after.
+    sizes are stored with it, and what the engine has learnt from the checks and from other shards is left out.
     """
 
     engine: Engine
@@ -87,9 +87,9 @@ class Replayer:
 
     def _run(self, replay: Replay) -> dict[str, Tensor]:
         engine = self.engine
-        chosen = engine.layout, engine.inner_bounds
-        engine.layout, engine.inner_bounds = torch.contiguous_format, None
+        learnt = engine.layout, engine.inner_bounds, engine.search_share
+        engine.layout, engine.inner_bounds, engine.search_share = torch.contiguous_format, None, 1.0
         try:
             return packed(replay())
         finally:
-            engine.layout, engine.inner_bounds = chosen
+            engine.layout, engine.inner_bounds, engine.search_share = learnt
