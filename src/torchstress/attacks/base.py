@@ -304,14 +304,15 @@ class Attack:
             with Engine(model, default_device=x.device, batch_size=self.batch_size, seed=self.seed) as engine:
                 engine.expect(task, normalization)
                 task = task.with_clean(engine.outputs(x)) if task.compares_with_clean else task
-                model_checks = ModelChecks(task, self, float(radius.max()))
+                model_checks = ModelChecks(task, self, max(radius.tolist()))
                 places = [] if clips is None else clips.groups()
                 groups = [
                     (x[rows, ..., :length], y[rows], radius[rows], None if key is None else key[rows], goal.take(rows))
                     for rows, length in places
                 ] or [(x, y, radius, key, goal)]
-                # A query attack has no queries to spare, and re-checks its own successes.
-                checked = check_once(model_checks, engine, *groups[0][:2]) if self.needs == "gradients" else Checked([])
+                checked = Checked([])
+                if self.needs == "gradients":  # a query attack has no queries to spare, and re-checks its successes
+                    checked = check_once(model_checks, engine, *groups[0][:2], is_fresh=not task.compares_with_clean)
                 parts = [self._run_in_blocks(engine, task, *group) for group in groups]
                 record = self._provenance(engine, task, model_checks.eps, goal)
             result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in places])
@@ -473,7 +474,7 @@ class Attack:
         aim, aimed_at = goal.aim(task, logits, y, key)
         problem = Problem(x, aimed_at, radius, key, logits, start, aim, group, threat, examples)
         rows = (radius * correct if stops_early else radius).nonzero().squeeze(1)
-        findings = task.findings(logits) + step_findings(self, float(radius.max()))
+        findings = task.findings(logits) + step_findings(self, max(radius.tolist()))
         search = partial(self._search_in_its_threat, engine)
         x_adv, adv_logits, rows, found = attacked(engine, problem, rows, search, stops_early, self.climbs_from_x)
         result = AttackResult(

@@ -96,7 +96,7 @@ def recheck(
     """
     candidates = _allowed(problem, found)
     logits = _outputs_at(engine, problem.task, candidates, found.scored)
-    if found.claimed is not None:
+    if found.claimed is not None and not (found.scored and logits is found.scored.outputs):
         overturned = found.claimed & problem.task.correct(logits, problem.y)
         if overturned.any():
             rows = overturned.nonzero()[:, 0]

@@ -55,6 +55,18 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` at a fifth of the cost, for what is done on every call."""
+    found: dict[int, nn.Module] = {}
+    waiting = [model]
+    while waiting:
+        if id(module := waiting.pop()) not in found:
+            found[id(module)] = module
+            if children := module._modules:
+                waiting += reversed([child for _, child in children.items() if child is not None])
+    return list(found.values())
+
+
 def set_own_modules(module: nn.Module, children: dict[str, Any]) -> None:
     """Give a shallow copy a table of its own."""
     module._modules = children

@@ -182,7 +182,7 @@ class Engine:
     @cached_property
     def modules(self) -> list[nn.Module]:
         """All modules of the `networks`."""
-        return [module for network in self.networks for module in network.modules()]
+        return [module for network in self.networks for module in compat.modules(network)]
 
     @cached_property
     def _for_gradients(self) -> Callable[[], AbstractContextManager[object]]:
@@ -234,16 +234,16 @@ class Engine:
             if refusal := batch_size_error(self.model, given, self._last_batch, error):
                 raise refusal from error
             raise
-        self._last_batch = len(x)
+        self._last_batch = count = x.shape[0]
         if self._writes_input is None:
             self._writes_input = given.is_inference() or compat.was_written(given) or _written_unseen(given, x)
-        if output.ndim == 0 or len(output) != len(x):
-            if len(x) != 1:
+        if output.ndim == 0 or output.shape[0] != count:
+            if count != 1:
                 raise InputError(
-                    f"The model returned shape {list(output.shape)} for {len(x)} samples. Return one output per sample."
+                    f"The model returned shape {list(output.shape)} for {count} samples. Return one output per sample."
                 )
             output = output[None]  # the model squeezed away a batch of one
-        self.passes.forward += len(x)
+        self.passes.forward += count
         if output.device != x.device:  # a model that is split over cards ends on its last one
             output = output.to(x.device)
         return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
@@ -256,8 +256,7 @@ class Engine:
         Args:
             x: Inputs `[B, ...]`.
         """
-        elements = x.shape[1:].numel()
-        if not self._measures or elements in self._footprints or not len(x):
+        if not self._measures or (elements := x.shape[1:].numel()) in self._footprints or not len(x):
             return
         if self._capacity is None and memory.rows_in_cache(None, elements, grad=False) <= 2:
             return  # no footprint would make the chunk smaller

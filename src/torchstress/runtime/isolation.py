@@ -150,7 +150,7 @@ def _only_sets_its_flag(module: nn.Module) -> bool:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Evaluate, then restore each submodule's own mode, its buffers and the tensors that it holds."""
-    modules = list(model.modules())
+    modules = compat.modules(model)
     # A frozen TorchScript module has no mode.
     modes = [(module, module.training) for module in modules if hasattr(module, "training")]
     with tensors_kept(modules):

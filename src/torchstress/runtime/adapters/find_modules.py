@@ -29,7 +29,7 @@ def networks(model: Any) -> list[nn.Module]:
 
 def held_functions(model: nn.Module) -> list[Any]:
     """What `model` can call that is not among its submodules."""
-    values = (value for module in model.modules() for value in filter(callable, vars(module).values()))
+    values = (value for module in compat.modules(model) for value in filter(callable, vars(module).values()))
     return [value for value in values if not isinstance(value, type)]
 
 

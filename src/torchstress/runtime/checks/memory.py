@@ -12,11 +12,11 @@ from torchstress.core.findings import Finding
 from torchstress.runtime import compat
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
 from torchstress.runtime.checks.model import ModelChecks, unnoticed
-from torchstress.runtime.checks.repeatability import compared, state_kept
+from torchstress.runtime.checks.repeatability import compared
 from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.checks.rows import MANY_ROWS, from_tensors
 from torchstress.runtime.engine import Engine
-from torchstress.runtime.isolation import seed_globals, uncompiled
+from torchstress.runtime.isolation import uncompiled
 
 _MOST_SET_UPS = 16
 _SKETCH = 256
@@ -51,11 +51,12 @@ class Checked:
 _MEMORY: dict[int, dict[Hashable, Checked]] = {}
 
 
-def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Checked:
+def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_fresh: bool = False) -> Checked:
     """`checks.behaviour`, unless this model has had them in this set-up.
 
     While the weights move from call to call, as in training, this takes no pass. While they stand, up to two rows
-    are replayed, which shows a change of behaviour whatever its cause.
+    are replayed, which shows a change of behaviour whatever its cause. An engine that `is_fresh` has done nothing
+    yet, and may be opened anew to undo that.
     """
     modules = engine.modules
     parameters, buffers = (
@@ -68,7 +69,7 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor) -> Che
     # By a weight, since the wrapper or lambda around a network is often made anew for each call.
     memory, key = _memory_of(parameters[0] if parameters else engine.model), _set_up(checks, engine, modules, x)
     known = memory.pop(key, None)
-    if known is None or not _still_holds(known, engine, checks, weights, now):
+    if known is None or not _still_holds(known, engine, checks, weights, now, is_fresh):
         known = _checked(checks, engine, x, y, weights, now)
     memory[key], engine.inner_bounds = known, known.inner_bounds
     engine.is_repeatable, engine.shares_passes = known.is_repeatable, known.shares_passes
@@ -82,9 +83,10 @@ def _checked(
 ) -> Checked:
     seen, findings = checks.behaviour(engine, from_tensors(x, y), len(x))
     outputs = None if len(seen.repeats) > 2 else seen.repeats[0]
-    known = Checked(findings, weights, now, seen.x[seen.probe], outputs, engine.inner_bounds, engine.is_repeatable)
+    known = Checked(findings, weights, now, seen.x[seen.probe], outputs, engine.inner_bounds)
     if not engine.is_repeatable or outputs is None:
         return known
+    known.is_repeatable = True
     with unnoticed(engine):
         if len(x) == 1:  # the second row shows what samples do to one another
             known.probe = known.probe[:1]
@@ -141,7 +143,9 @@ def _set_up(checks: ModelChecks, engine: Engine, modules: list[nn.Module], x: Te
     )
 
 
-def _still_holds(known: Checked, engine: Engine, checks: ModelChecks, weights: list[Tensor], now: list[Tensor]) -> bool:
+def _still_holds(
+    known: Checked, engine: Engine, checks: ModelChecks, weights: list[Tensor], now: list[Tensor], is_fresh: bool
+) -> bool:
     if [values.shape for values in now] != [values.shape for values in known.latest]:
         return False
     known.is_training = not all(map(torch.equal, now, known.latest))
@@ -152,14 +156,16 @@ def _still_holds(known: Checked, engine: Engine, checks: ModelChecks, weights: l
         return all(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
-    before = known.outputs
-    if engine.passes.forward:
-        with unnoticed(engine):
-            known.outputs = compared(engine, checks.task, known.probe)
-    else:  # the generators stand at their seed, and seeding them again is far quicker than saving them
-        with uncompiled(), state_kept(engine):
-            known.outputs = compared(engine, checks.task, known.probe)
-        seed_globals(engine.seed, engine.device)
-    if before is None or torch.equal(before, known.outputs):
+    before, is_bare = known.outputs, is_fresh and known.is_repeatable
+    with uncompiled() if is_bare else unnoticed(engine):
+        known.outputs = after = compared(engine, checks.task, known.probe)
+    if (
+        before is None
+        or torch.equal(before, after)
+        or (before.shape == after.shape and not differ(engine, before, after))
+    ):
         return True
-    return before.shape == known.outputs.shape and not differ(engine, before, known.outputs)
+    if is_bare:  # it may have begun to draw numbers or to keep state
+        engine.__exit__()
+        engine.__enter__()
+    return False

@@ -4,13 +4,13 @@ import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchstress.core.errors import ResourceError
+from torchstress.runtime import compat
 
 Made = TypeVar("Made")
 
@@ -115,8 +115,9 @@ def capacity(device: torch.device) -> int | None:
 
 
 def is_large(model: object) -> bool:
-    totals = accumulate(map(_count, model.parameters())) if isinstance(model, nn.Module) else ()
-    return any(total >= _WORTH_MEASURING for total in totals)
+    modules = compat.modules(model) if isinstance(model, nn.Module) else ()
+    weights = {id(weight): weight for module in modules for weight in compat.own_parameters(module).values()}
+    return sum(_count(weight) for weight in weights.values() if weight is not None) >= _WORTH_MEASURING
 
 
 def weight_bytes(model: nn.Module) -> int:
