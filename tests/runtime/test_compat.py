@@ -48,3 +48,13 @@ def test_private_apis_of_torch_and_lightning_are_used_in_one_file():
 def test_the_guard_sees_each_way_of_using_one(tmp_path, line):
     (tmp_path / "module.py").write_text(line)
     assert list(trespasses(tmp_path / "module.py"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script])
+def test_the_quick_walks_give_what_torch_gives(wrap):
+    twice, tied = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
+    tied.weight = twice.weight
+    model = wrap(nn.Sequential(nn.Sequential(nn.ReLU(), twice), tied, twice, nn.BatchNorm1d(2)))
+    assert list(map(id, compat.modules(model))) == list(map(id, model.modules()))
+    assert list(map(id, compat.parameters(model))) == list(map(id, model.parameters()))

@@ -33,7 +33,7 @@ class AttackResult:
             is no example for transfer: use `torchstress.transfer`, or `PGD(early_stop=False)`.
         robust: Correct on the clean input, and not fooled.
         clean_correct: Correct on the clean input.
-        logits: The outputs at `x_adv`, from a fresh forward pass.
+        logits: The outputs at `x_adv`, from a forward pass without gradients.
         clean_logits: The outputs at the clean input.
         size: The norm of each perturbation.
         passes: The forward and backward passes that were spent.

@@ -67,6 +67,12 @@ def modules(model: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
+def parameters(model: nn.Module) -> list[Tensor]:
+    """Likewise `model.parameters()`."""
+    weights = (weight for module in modules(model) for weight in module._parameters.values() if weight is not None)
+    return list({id(weight): weight for weight in weights}.values())
+
+
 def set_own_modules(module: nn.Module, children: dict[str, Any]) -> None:
     """Give a shallow copy a table of its own."""
     module._modules = children

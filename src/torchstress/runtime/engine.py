@@ -112,9 +112,9 @@ class Engine:
             )
         self.model = unwrap_model(model)
         self._moves = device is not None
-        home = model_device(model) or default_device
+        weights = compat.parameters(self.model) if isinstance(self.model, nn.Module) else []
+        home = weights[0].device if weights else model_device(model) or default_device
         self.device = choose_device(device, model, data=default_device) if self._moves else home
-        weights = self.model.parameters() if isinstance(self.model, nn.Module) else ()
         self.dtype = next((weight.dtype for weight in weights if weight.is_floating_point()), None)
         self.batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
         self.seed = as_count(seed, "seed", 0)
@@ -134,7 +134,7 @@ class Engine:
         self.notes: dict[str, str] = {}
         """How the work was done, for the provenance."""
         self._capacity = memory.capacity(self.device) if batch_size is None else None
-        self._measures = self._capacity is not None or (batch_size is None and memory.is_large(self.model))
+        self._measures = self._capacity is not None or (batch_size is None and memory.is_large(weights))
         self._known = memory.known(self.model, self.device, self.dtype)
         self.chunk_limits = self._known.limits
         """Samples per chunk after memory ran out, by their size and whether they need gradients."""

@@ -86,10 +86,11 @@ class Replayer:
         return difference(stored, plan.follow(partial(self._run, replay)), self.tolerance), not plan.cuts
 
     def _run(self, replay: Replay) -> dict[str, Tensor]:
-        engine = self.engine
-        learnt = engine.layout, engine.inner_bounds, engine.search_share
-        engine.layout, engine.inner_bounds, engine.search_share = torch.contiguous_format, None, 1.0
+        state = vars(self.engine)
+        fresh = {"layout": torch.contiguous_format, "inner_bounds": None, "search_share": 1.0, "is_repeatable": False}
+        learnt = {name: state[name] for name in fresh}
+        state.update(fresh)
         try:
             return packed(replay())
         finally:
-            engine.layout, engine.inner_bounds, engine.search_share = learnt
+            state.update(learnt)

@@ -83,8 +83,8 @@ class _ProjectedAscent(Method):
         assert gradient is not None
         value, top, point = scores[0], state["top"], state["point"]
         done = scores[1] if self.early_stop else state["done"]
-        better = _beats(value, top) | done
-        changes = {"best": choose(better, point, state["best"]), "top": top.maximum(value.to(top.dtype))}
+        best = point if state["best"] is point else choose(_beats(value, top) | done, point, state["best"])
+        changes = {"best": best, "top": top.maximum(value.to(top.dtype))}
         x, eps, unit = self.x, self.eps, self.unit
         if self.early_stop and state["row"] is not self.rows:
             x, eps = x.index_select(0, state["row"]), eps.index_select(0, state["row"])
@@ -141,11 +141,11 @@ def ascend(
         state["row"], x, eps, threat, objective, sizes, eps if unit is None else unit, momentum, early_stop
     )
     state = run(engine, method, state, len(step_sizes), early_stop=early_stop)
-    scored = _score_last_points(engine, method, state)
+    scored = _score_last_points(engine, method, state, start)
     return Ascent(state["best"], state["top"], state["done"], state["largest"], scored)
 
 
-def _score_last_points(engine: Engine, method: _ProjectedAscent, state: State) -> Scored | None:
+def _score_last_points(engine: Engine, method: _ProjectedAscent, state: State, start: Tensor) -> Scored | None:
     """Bring `state` up to date with the points that the last step reached."""
     point, top, done, rows = state["point"], state["top"], state["done"], state["row"]
     is_whole = not (method.early_stop and done.any())
@@ -163,7 +163,9 @@ def _score_last_points(engine: Engine, method: _ProjectedAscent, state: State) -
     better, state["top"] = _beats(value, top), top.maximum(value)
     if method.early_stop:
         better, state["done"] = better | solved, solved if is_whole else done | solved
-    torch.where(along(better, point), point, state["best"], out=state["best"])
+    # In place to spare a block, but after a single step the best points are still the caller's.
+    best = state["best"]
+    state["best"] = torch.where(along(better, point), point, best, out=None if best is start else best)
     return Scored(engine.model, point, rows, *outputs) if outputs else None
 
 

@@ -15,9 +15,11 @@ def quickest_layout(engine: Engine, task: Task, seen: Observation) -> torch.memo
     """Channels-last for a large convolutional network on a CPU, if that gives the outputs that were `seen`."""
     model, x = engine.model, seen.x[seen.probe]
     is_steady = len(seen.repeats) == 2 and not seen.keeps_state
-    if not (engine.device.type == "cpu" and x.ndim == 4 and x.shape[1] > 1 and is_steady and memory.is_large(model)):
+    if not (
+        engine.device.type == "cpu" and x.ndim == 4 and x.shape[1] > 1 and is_steady and isinstance(model, nn.Module)
+    ):
         return torch.contiguous_format
-    if not (isinstance(model, nn.Module) and any(isinstance(module, nn.Conv2d) for module in model.modules())):
+    if not (memory.is_large(model.parameters()) and any(isinstance(module, nn.Conv2d) for module in model.modules())):
         return torch.contiguous_format
     try:
         outputs = compared(engine, task, x.contiguous(memory_format=torch.channels_last))

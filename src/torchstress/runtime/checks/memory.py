@@ -83,7 +83,7 @@ def _checked(
 ) -> Checked:
     seen, findings = checks.behaviour(engine, from_tensors(x, y), len(x))
     outputs = None if len(seen.repeats) > 2 else seen.repeats[0]
-    known = Checked(findings, weights, now, seen.x[seen.probe], outputs, engine.inner_bounds)
+    known = Checked(findings, _copies(weights), _copies(now), seen.x[seen.probe], outputs, engine.inner_bounds)
     if not engine.is_repeatable or outputs is None:
         return known
     known.is_repeatable = True
@@ -122,7 +122,11 @@ def _sketch(tensors: Sequence[Tensor]) -> list[Tensor]:
         if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
     ]
     chosen = [usable[0], usable[len(usable) // 2], usable[-1]] if usable else []
-    return [tensor.flatten()[:: tensor.numel() // _SKETCH + 1].to(torch.float32, copy=True) for tensor in chosen]
+    return [tensor.flatten()[:: tensor.numel() // _SKETCH + 1].float() for tensor in chosen]
+
+
+def _copies(sketch: list[Tensor]) -> list[Tensor]:
+    return [values.clone() for values in sketch]
 
 
 def _set_up(checks: ModelChecks, engine: Engine, modules: list[nn.Module], x: Tensor) -> Hashable:
@@ -149,9 +153,8 @@ def _still_holds(
     if [values.shape for values in now] != [values.shape for values in known.latest]:
         return False
     known.is_training = not all(map(torch.equal, now, known.latest))
-    known.latest = now
     if known.is_training:
-        known.outputs = None
+        known.latest, known.outputs = _copies(now), None
         # Training turns a weight slowly. Another checkpoint has nothing in common with it.
         return all(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)

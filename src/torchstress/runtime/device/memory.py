@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -114,14 +114,12 @@ def capacity(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
-def is_large(model: object) -> bool:
-    modules = compat.modules(model) if isinstance(model, nn.Module) else ()
-    weights = {id(weight): weight for module in modules for weight in compat.own_parameters(module).values()}
-    return sum(_count(weight) for weight in weights.values() if weight is not None) >= _WORTH_MEASURING
+def is_large(weights: Iterable[Tensor]) -> bool:
+    return sum(map(_count, weights)) >= _WORTH_MEASURING
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(_count(weight) * weight.element_size() for weight in model.parameters())
+    return sum(_count(weight) * weight.element_size() for weight in compat.parameters(model))
 
 
 def _count(weight: Tensor) -> int:
