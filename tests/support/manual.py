@@ -20,7 +20,6 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 EXTRAS = {
     "audio": "soundfile",
     "corruptions": "imagecorruptions",
-    "detection": "pycocotools",
     "rl": "mujoco",
     "training": "lightning",
 }

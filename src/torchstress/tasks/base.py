@@ -37,6 +37,8 @@ class Task:
     """The draws of the bootstrap."""
     compares_with_clean: bool = False
     """Whether it takes no labels, but the outputs on all clean samples, which a study gives to `with_clean`."""
+    scores_on_host: bool = False
+    """Whether `statistics` reads values on the host. A sweep then holds a shard's outputs, and scores them last."""
 
     @property
     def right_means(self) -> str:

@@ -12,7 +12,6 @@ from tests.support.detection import NAMES, scenes, write_coco, write_yolo
 from torchstress import cli
 from torchstress.loading import load_data, load_model
 
-pytest.importorskip("pycocotools")
 CLASSES = ["background", *NAMES]
 
 

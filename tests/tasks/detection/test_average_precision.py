@@ -4,7 +4,10 @@ import json
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from tests.support.counting import Cost, counting
 from torchstress.loading import load_data
 from torchstress.runtime.adapters.detector import DetectorCall
 from torchstress.tasks import Detection
@@ -68,6 +71,52 @@ def test_all_twelve_figures_and_those_by_class_are_pycocotools(seed):
     assert [TASK.metric(name, statistics, y) for name in TASK.metrics] == pytest.approx(expected.stats, abs=1e-12)
     by_class = expected.eval["precision"][:, :, :3, 0, 2].mean((0, 1))
     assert TASK.per_class(statistics, y)["ap"].tolist() == pytest.approx(by_class, abs=1e-12)
+
+
+# On a coarse grid, overlaps tie and fall on thresholds, and areas on the ends of the sizes.
+BOXES = st.tuples(*[st.sampled_from([0, 16])] * 2, *[st.sampled_from([0, 24, 32, 48, 64, 96, 128])] * 2)
+OBJECTS = st.lists(st.tuples(BOXES, st.integers(0, 1), st.sampled_from([0, 0, 0, 1])), max_size=6)
+DETECTIONS = st.lists(st.tuples(BOXES, st.integers(0, 2), st.sampled_from([0.0, 0.25, 0.5, 1.0])), max_size=14)
+
+
+def as_dict(rows, last):
+    boxes = torch.tensor([[x, y, x + width, y + height] for (x, y, width, height), *_ in rows]).float().view(-1, 4)
+    own = {"labels": torch.tensor([row[1] for row in rows]).long(), last: torch.tensor([row[2] for row in rows])}
+    return {"boxes": boxes, "area": (boxes[:, 2:] - boxes[:, :2]).prod(1), **own}
+
+
+@settings(max_examples=120, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(DETECTIONS, OBJECTS), min_size=1, max_size=4).filter(lambda images: images[0][0]))
+def test_ties_thresholds_crowds_and_empty_images_fall_as_in_pycocotools(images):
+    answers = [as_dict(found, "scores") for found, _ in images]
+    targets = [as_dict(objects, "iscrowd") for _, objects in images]
+    statistics, y = scored(answers, targets)
+    found = torch.tensor([TASK.metric(name, statistics, y) for name in TASK.metrics], dtype=torch.float64)
+    assert found.nan_to_num(-1).tolist() == pytest.approx(reference(answers, targets).stats, abs=1e-12)
+
+
+def test_a_detection_that_is_displaced_takes_its_next_choice_from_the_one_after_it():
+    row = torch.tensor([[10.0 * place, 0, 10.0 * place + 100, 100] for place in range(30)])
+    answers = [{"boxes": row[[0, *range(29)]] + 1, "labels": torch.zeros(30), "scores": torch.linspace(1, 0.1, 30)}]
+    targets = [{"boxes": row, "labels": torch.zeros(30), "iscrowd": torch.zeros(30).long(), "area": torch.ones(30)}]
+    statistics, y = scored(answers, targets)
+    assert TASK.metric("ap", statistics, y) == pytest.approx(reference(answers, targets).stats[0], abs=1e-12)
+
+
+def test_the_operators_do_not_grow_with_the_images_or_the_classes():
+    (answers, targets), costs = crowded(0, 6), []
+    for copies in (1, 8):
+        many = [
+            [{**item, "labels": item["labels"] + 4 * copy} for copy in range(copies) for item in items]
+            for items in (answers, targets)
+        ]
+        outputs = DetectorCall(200)(lambda _, many=many: many[0], torch.zeros(6 * copies, 3, 1, 1))
+        y = TASK.targets(many[1], 6 * copies)
+        TASK.metric("ap", TASK.statistics(outputs, y), y)  # fills a cache
+        with counting(torch.nn.Identity(), cost := Cost()):
+            TASK.metric("ap", TASK.statistics(outputs, y), y)
+        costs.append(cost.operators)
+    assert costs[0] == costs[1]
 
 
 def test_a_draw_of_the_bootstrap_is_the_ap_of_those_images():

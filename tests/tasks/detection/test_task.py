@@ -11,7 +11,6 @@ from tests.support.detection import Rectangles, scenes
 from torchstress.report import Table
 from torchstress.runtime.engine import Engine
 
-pytest.importorskip("pycocotools")
 IMAGES, TARGETS = scenes()
 MODEL, ROOT = Rectangles(), Path(__file__).parents[3]
 
@@ -150,3 +149,19 @@ def test_torchvisions_detectors_keep_their_answers_and_statistics(name):
     assert gradient.any()
     assert model.training
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize(("attack", "rows"), [(None, 3), ("fgsm", 5)])
+def test_each_row_is_matched_once_and_not_between_two_calls_of_the_model(attack, rows, monkeypatch):
+    events, statistics = [], ts.tasks.Detection.statistics
+    monkeypatch.setattr(
+        ts.tasks.Detection, "statistics", lambda *given: events.append(len(given[1])) or statistics(*given)
+    )
+    x, y = [IMAGES[0], IMAGES[2]], [TARGETS[0], TARGETS[2]]
+    ts.sweep(MODEL, x, y, ["fog"], [0, 0.5, 1], task="detection", attack=attack, batch_size=1)
+    assert (len(events), sum(events)) == (1 + bool(attack), 2 * rows)
+
+
+@pytest.mark.cuda
+def test_a_card_gives_the_same_figures(result):
+    assert torch.allclose(swept(device="cuda").metric("ap50"), result.metric("ap50"), atol=0.02)

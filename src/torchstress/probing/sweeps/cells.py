@@ -87,6 +87,8 @@ def score_grid(
         task.check_shape(outputs, targets)
         if rows.start < len(y):
             examine(outputs[: len(y) - rows.start], rows)
+        if task.scores_on_host:  # after the last call, so that the model never waits for it
+            return task.usable(outputs), outputs, targets
         statistics = task.statistics(outputs, targets)
         names[:] = statistics
         return task.usable(outputs), *statistics.values()
@@ -95,6 +97,9 @@ def score_grid(
     if engine.layout == torch.channels_last:
         engine.notes["layout"] = "channels-last"
     flat = engine.map(len(grid), measure, grid.x.shape[1:].numel())
+    if task.scores_on_host:
+        statistics = task.statistics(*flat[1:])
+        names, flat = list(statistics), (flat[0], *statistics.values())
     usable, *arrays = (array.unflatten(0, (len(grid.cells), len(y))) for array in flat)
     return dict(zip(names, arrays, strict=True)), usable
 
@@ -165,8 +170,13 @@ def attack_columns(
         out = attack.run(
             engine, centre, targets, eps=eps[rows], key=key[samples], task=task, group=group, threat=threat
         )
-        before = {UNATTACKED + name: values for name, values in task.statistics(out.clean_logits, targets).items()}
-        arrays = {**task.statistics(out.logits, targets), "correct": out.robust, **before}
+        before = after = task.statistics(out.clean_logits, targets)
+        if len(attacked := eps[rows].nonzero()[:, 0]) == len(targets):
+            after = task.statistics(out.logits, targets)
+        elif len(attacked):  # the others are scored already
+            changed = task.statistics(out.logits[attacked], targets[attacked])
+            after = {name: values.index_copy(0, attacked, changed[name]) for name, values in before.items()}
+        arrays = {**after, "correct": out.robust, **{UNATTACKED + name: values for name, values in before.items()}}
         shown = out.x_adv[samples < _GALLERY_POOL].cpu() if keep_images else ()
         return _Attacked(arrays, list(shown), out.findings, out.details)
 

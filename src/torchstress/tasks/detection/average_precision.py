@@ -1,22 +1,20 @@
-"""COCO's AP and AR. pycocotools matches each image once; any set of images is then scored from those matches."""
+"""COCO's AP and AR. Each image is matched once; any set of images is then scored from those matches."""
 
-import contextlib
-import io
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torchstress.core.errors import require
-from torchstress.tasks.detection.boxes import LABEL, SCORE
+from torchstress.tasks.detection.matching import DIGITS, IGNORED, OFFSET, SIZES, TRUE
 
 _RECALLS = torch.from_numpy(np.linspace(0, 1, 101))  # NumPy's, to the last bit
-_SIZES = ("all", "small", "medium", "large")
-# An outcome holds one ternary digit for each IoU of 0.5, 0.55, ..., 0.95: false 0, true 1, ignored 2.
-_DIGITS, _OFFSET = 3 ** np.arange(10), 2**15
-_ELEMENTS = 2**21
+_SIZES = tuple(SIZES)
+_NEVER_COUNTED = IGNORED * int(DIGITS.sum()) - OFFSET
+_ELEMENTS = 2**17
 
 
 class Variant(NamedTuple):
@@ -37,59 +35,6 @@ VARIANTS = {
 }
 
 
-def matches(found: Tensor, y: Tensor) -> dict[str, Tensor]:
-    """What AP needs of the detections `[B, D, 6]` and the objects `[B, K, 7]`.
-
-    A rank counts from 0 within an image and class. Outcomes and "object_counts" have a last axis of 4, for the sizes.
-    """
-    outcome = np.zeros((found.shape[0] * found.shape[1], len(_SIZES)), np.int64)
-    rank, counts = np.full(len(outcome), 255, np.uint8), np.zeros((y.shape[0] * y.shape[1], len(_SIZES)), bool)
-    for size, entry in _evaluated(found, y):
-        detections, objects = (np.array(entry[name], np.int64) - 1 for name in ("dtIds", "gtIds"))
-        outcome[detections, size] = _DIGITS @ np.where(entry["dtIgnore"], 2, entry["dtMatches"] > 0)
-        rank[detections], counts[objects, size] = np.arange(len(detections)), entry["gtIgnore"] == 0
-    arrays = {
-        "detection_score": found[..., SCORE].detach().float(),
-        "detection_class": found[..., LABEL].detach().short(),
-        "detection_rank": torch.from_numpy(rank).view(found.shape[:2]),
-        "detection_outcome": torch.from_numpy(outcome - _OFFSET).short().view(*found.shape[:2], -1),
-        "object_class": y[..., LABEL].short(),
-        "object_counts": torch.from_numpy(counts).view(*y.shape[:2], -1),
-    }
-    return {name: values.to(found.device) for name, values in arrays.items()}
-
-
-def _evaluated(found: Tensor, y: Tensor) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each class of each image poses as an image, since COCOeval visits every pair of an image and a class."""
-    coco, cocoeval = require("pycocotools.coco", "detection"), require("pycocotools.cocoeval", "detection")
-    pairs: dict[tuple[int, float], int] = {}
-
-    def annotations(padded: Tensor) -> Iterator[dict[str, Any]]:
-        flat = padded.detach().cpu().flatten(0, 1)
-        places = (flat[:, LABEL] >= 0).nonzero()[:, 0]
-        for place, (left, top, right, bottom, label, *rest) in zip(places.tolist(), flat[places].tolist(), strict=True):
-            box, pair = [left, top, right - left, bottom - top], (place // padded.shape[1], label)
-            own = {"iscrowd": int(rest[0] > 0), "area": rest[1]} if padded is y else {"score": rest[0]}
-            image = pairs.setdefault(pair, len(pairs))
-            yield {"id": place + 1, "image_id": image, "category_id": 1, "bbox": box, "area": box[2] * box[3], **own}
-
-    listed = [list(annotations(y)), list(annotations(found))]
-    if not pairs:
-        return
-    sets = [coco.COCO(), coco.COCO()]
-    with contextlib.redirect_stdout(io.StringIO()):
-        for part, own in zip(sets, listed, strict=True):
-            part.dataset = {
-                "images": [{"id": i} for i in pairs.values()],
-                "categories": [{"id": 1}],
-                "annotations": own,
-            }
-            part.createIndex()
-        evaluation = cocoeval.COCOeval(*sets, "bbox")
-        evaluation.evaluate()
-    yield from ((evaluation.params.areaRng.index(entry["aRng"]), entry) for entry in evaluation.evalImgs)
-
-
 def by_class(name: str, statistics: Mapping[str, Tensor], counts: Tensor) -> tuple[Tensor, Tensor]:
     """The classes that have objects, and the metric of each `[draws, classes]`; NaN where a draw has none.
 
@@ -102,35 +47,88 @@ def by_class(name: str, statistics: Mapping[str, Tensor], counts: Tensor) -> tup
     per_image = counts.new_zeros(counts.shape[1], len(classes))
     objects = counts @ per_image.index_put_((images, columns), counts.new_ones(()), accumulate=True)
 
-    labels, width = arrays["detection_class"].flatten().long(), arrays["detection_class"].shape[1]
-    order = ((arrays["detection_rank"].flatten() < variant.most) & torch.isin(labels, classes)).nonzero()[:, 0]
-    order = order[arrays["detection_score"].flatten()[order].argsort(descending=True, stable=True)]
-    order = order[labels[order].argsort(stable=True)]
-    outcomes = arrays["detection_outcome"][..., variant.size].flatten()
-    lengths = torch.bincount(torch.searchsorted(classes, labels[order]), minlength=len(classes)).tolist()
-    values = torch.zeros_like(objects)
-    for column, ranked in enumerate(order.split(lengths)):
-        values[:, column] = _of_class(variant, outcomes[ranked], ranked // width, counts, objects[:, column])
+    labels, outcomes = arrays["detection_class"].flatten(), arrays["detection_outcome"][..., variant.size].flatten()
+    column_of = torch.full((2**16,), -1).index_copy_(0, classes, torch.arange(len(classes)))
+    taken = (arrays["detection_rank"].flatten() < variant.most) & (column_of[labels.long()] >= 0)
+    taken &= outcomes != _NEVER_COUNTED
+    if variant.is_recall:
+        taken &= outcomes != -OFFSET
+    order = taken.nonzero()[:, 0]
+    order = order[_by_class_and_score(labels[order], arrays["detection_score"].flatten()[order])]
+    images = order // arrays["detection_class"].shape[1]
+    curves = _Curves(outcomes[order], column_of[labels[order].long()], images, variant.ious, len(classes))
+    step, measure = (
+        max(1, _ELEMENTS // max(1, len(order), len(curves.true))),
+        curves.recall if variant.is_recall else curves.precision,
+    )
+    values = torch.cat([measure(*part) for part in zip(counts.split(step), objects.split(step), strict=True)])
     return classes, values.masked_fill(objects == 0, torch.nan)
 
 
-def _of_class(variant: Variant, outcomes: Tensor, images: Tensor, counts: Tensor, objects: Tensor) -> Tensor:
-    """`[draws]`, from the class's detections by falling score. Those false at every IoU only add to a count."""
-    places = (outcomes != -_OFFSET).nonzero()[:, 0]
-    if not len(places):
-        return torch.zeros_like(objects)
-    digits = (outcomes[places].long() + _OFFSET) // torch.from_numpy(_DIGITS)[variant.ious, None] % 3
-    step, values = max(1, _ELEMENTS // max(digits.numel(), len(images))), []
-    for drawn, total in zip(counts.split(step), objects.clamp_min(1).split(step), strict=True):
-        weights = drawn[:, images[: int(places[-1]) + 1]]
-        true, ignored = ((weights[:, None, places] * (digits == digit)).cumsum(2) for digit in (1, 2))
-        recall = true / total[:, None, None]
-        if variant.is_recall:
-            values.append(recall[..., -1].mean(1))
-            continue
-        precision = true / (weights.cumsum(1)[:, None, places] - ignored).clamp_min(1)
-        envelope = precision.flip(2).cummax(2).values.flip(2)
-        reached = torch.bucketize(recall.contiguous(), _RECALLS, right=True)
-        points = reached.diff(dim=2, prepend=torch.zeros_like(reached[..., :1]))
-        values.append((envelope * points).sum(2).mean(1) / len(_RECALLS))
-    return torch.cat(values)
+def _by_class_and_score(labels: Tensor, scores: Tensor) -> Tensor:
+    """The order by label, then by falling score, and then as given. Integers sort several times quicker."""
+    bits = (scores + 0.0).view(torch.int32).long()
+    return ((labels.long() << 33) - bits.where(bits >= 0, -(bits & 0x7FFFFFFF))).argsort(stable=True)
+
+
+class _Curves:
+    """The precision-recall curves of all IoUs and classes, end to end. Each has one point for each true detection.
+
+    The detections come by class and then by falling score. Each stands as often as its image does in a draw.
+    """
+
+    def __init__(self, outcomes: Tensor, columns: Tensor, images: Tensor, ious: slice, n_classes: int) -> None:
+        places, count = (outcomes != -OFFSET).nonzero()[:, 0], len(outcomes)
+        digits = _columns(_digits()[ious], outcomes[places].long() + OFFSET)
+        (iou, true), (iou_of_ignored, ignored) = ((digits == digit).nonzero().unbind(1) for digit in (TRUE, IGNORED))
+        true, ignored = places[true], places[ignored]
+        self.images, self.true, self.ignored, self.column = images, true, ignored, columns[true]
+        self.n_ious, self.curve = len(digits), iou * n_classes + self.column
+        first = torch.searchsorted(columns, torch.arange(n_classes))[self.column]
+        # For each point, the stretch from its curve's start: of all detections, the true ones and the ignored ones.
+        self.of_all = first, true + 1
+        self.of_true = torch.searchsorted(self.curve, self.curve), torch.arange(1, len(true) + 1)
+        low, high = (torch.searchsorted(iou_of_ignored * count + ignored, iou * count + end) for end in (first, true))
+        self.of_ignored = low, high
+
+    def recall(self, counts: Tensor, objects: Tensor) -> Tensor:
+        """`[draws, classes]`, from the `counts` `[draws, N]` of the images and the `objects` `[draws, classes]`."""
+        return self._by_class(_columns(counts, self.images[self.true]), objects) / objects
+
+    def precision(self, counts: Tensor, objects: Tensor) -> Tensor:
+        """As `recall`: the mean of the best precision from each of COCO's recalls on."""
+        weights = _columns(counts, self.images)
+        true = _sums(_columns(weights, self.true), *self.of_true)
+        judged = _sums(weights, *self.of_all) - _sums(_columns(weights, self.ignored), *self.of_ignored)
+        precision = (true / judged.clamp_min(1)).flip(1)
+        # Each curve lies below the one before it, so that a running maximum from the right starts anew in each.
+        envelope = precision.gather(1, (precision - 2 * self.curve.flip(0)).cummax(1).indices).flip(1)
+        reached = _reached(true / _columns(objects.clamp_min(1), self.column))
+        before = reached.roll(1, 1) * (self.of_true[0] + 1 != self.of_true[1])
+        return self._by_class(envelope * (reached - before), objects) / len(_RECALLS)
+
+    def _by_class(self, values: Tensor, objects: Tensor) -> Tensor:
+        """The sums of each class's points, as a mean over the IoUs."""
+        return torch.zeros_like(objects).scatter_add_(1, self.column.expand_as(values), values) / self.n_ious
+
+
+def _columns(values: Tensor, index: Tensor) -> Tensor:
+    return values.gather(1, index.expand(len(values), -1))  # twice as quick as index_select
+
+
+def _sums(values: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+    """Of stretches of the columns of `values`, which are whole numbers."""
+    totals = F.pad(values, (1, 0)).cumsum(1)
+    return _columns(totals, stop) - _columns(totals, start)
+
+
+def _reached(recall: Tensor) -> Tensor:
+    """How many of COCO's recalls are at most `recall`. Only the nearest needs a look."""
+    nearest = (recall * (len(_RECALLS) - 1)).round_().long()
+    return nearest + (recall >= _RECALLS.take(nearest))
+
+
+@cache
+def _digits() -> Tensor:
+    """`[IoUs, outcomes]`."""
+    return (torch.arange(3 * int(DIGITS[-1])) // DIGITS[:, None] % 3).byte()

@@ -63,11 +63,11 @@ def areas(boxes: Tensor) -> Tensor:
 
 def overlaps(found: Tensor, y: Tensor) -> Tensor:
     """IoU `[B, D, K]` of any classes; 0 for padding. For a crowd, as in COCO, the fraction of the detection in it."""
-    first, second = found[:, :, None], y[:, None]
-    corners = torch.maximum(first[..., :2], second[..., :2]), torch.minimum(first[..., 2:4], second[..., 2:4])
-    shared, own = areas(torch.cat(corners, -1)), areas(first)
-    union = torch.where(second[..., CROWD] > 0, own, own + areas(second) - shared)
-    return shared / union.clamp_min(1e-6) * ((first[..., LABEL] >= 0) & (second[..., LABEL] >= 0))
+    first, second = found.movedim(2, 0).contiguous()[..., None], y.movedim(2, 0).contiguous()[:, :, None]
+    across, down = (first[2:4].minimum(second[2:4]) - first[:2].maximum(second[:2])).clamp_min(0)
+    shared, own = across * down, areas(found)[..., None]
+    union = torch.where(second[CROWD] > 0, own, own + areas(y)[:, None] - shared)
+    return shared / union.clamp_min(1e-6) * ((first[LABEL] >= 0) & (second[LABEL] >= 0))
 
 
 def class_overlaps(found: Tensor, y: Tensor) -> Tensor:

@@ -5,27 +5,30 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
 from torchstress.core import checks
-from torchstress.core.errors import InputError, require, unknown
+from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding
 from torchstress.core.text import percent
 from torchstress.tasks.base import Task
 from torchstress.tasks.detection import boxes
-from torchstress.tasks.detection.average_precision import VARIANTS, by_class, matches
+from torchstress.tasks.detection.average_precision import VARIANTS, by_class
 from torchstress.tasks.detection.boxes import AREA, CROWD, LABEL, SCORE
+from torchstress.tasks.detection.matching import matches
 from torchstress.tasks.moving import move_boxes
 
 _IOU = 0.5
 _VANISHED = 0.05  # the evidence for an object below which an attack turns to the others
 _FEWEST_TO_JUDGE = 5
+_PAIRS = 2**21  # of a detection and an object, at a time
 _FOUND, _FALSE, _MISSED = (0, 200, 120), (255, 40, 40), (255, 215, 0)
 
 
 class Detection(Task):
-    """Object detection, scored by COCO's AP and AR (Lin et al., 2014). It needs the `detection` extra.
+    """Object detection, scored by COCO's AP and AR (Lin et al., 2014).
 
     As in torchvision, the model takes a list of images `[3, H, W]`, and returns for each a dict with "boxes" (xyxy, in
     pixels), "labels" and "scores". A target is a dict with "boxes" and "labels", and may add "iscrowd" and "area".
@@ -43,9 +46,9 @@ class Detection(Task):
     metrics = tuple(VARIANTS)
     stops_early = False
     resamples = 200
+    scores_on_host = True
 
     def __init__(self, *, min_score: float = 0.5, min_f1: float = 0.5, max_detections: int | None = None) -> None:
-        require("pycocotools", "detection")
         self.min_score = checks.as_number(min_score, "min_score", 0, 1)
         self.min_f1 = checks.as_number(min_f1, "min_f1", 0, 1)
         self.max_detections = None if max_detections is None else checks.as_count(max_detections, "max_detections")
@@ -117,9 +120,20 @@ class Detection(Task):
         return found[..., LABEL].gather(1, nearest).where((best >= _IOU) & boxes.are_objects(y), -1).short()
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        # Matching is done on the host, where a detector's own post-processing has already waited for the device.
-        own = matches(outputs[:, 0].nan_to_num(0.0, 0.0, 0.0), y)
-        return {**super().statistics(outputs, y), **own, "object_seen_as": self._seen_as(outputs, y)}
+        rows = max(1, _PAIRS // (outputs.shape[1:3].numel() * y.shape[1]))
+        parts = [self._statistics(*part) for part in zip(outputs.cpu().split(rows), y.cpu().split(rows), strict=True)]
+        return {name: torch.cat([part[name] for part in parts]).to(outputs.device) for name in parts[0]}
+
+    def _statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        # Most of the room for objects is padding.
+        used = y[:, : int(((y[..., LABEL] >= 0) * torch.arange(y.shape[1])).max()) + 1]
+        own = {
+            **matches(outputs[:, 0].detach().nan_to_num(0.0, 0.0, 0.0), used),
+            "object_seen_as": self._seen_as(outputs, used),
+        }
+        for name, fill in (("object_class", -1), ("object_counts", False), ("object_seen_as", -1)):
+            own[name] = F.pad(own[name].movedim(1, -1), (0, y.shape[1] - used.shape[1]), value=fill).movedim(-1, 1)
+        return {**super().statistics(outputs, used), **own}
 
     def metric(self, name: str, statistics: Mapping[str, Tensor], y: Tensor) -> float:
         # NaN where there are no objects of the size, for which pycocotools gives -1.
