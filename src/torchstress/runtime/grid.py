@@ -34,7 +34,10 @@ class Grid:
 
     def build(self, rows: slice) -> Tensor:
         """The perturbed rows. All levels of one perturbation go through it in one call."""
-        pieces = [x if perturb is None else perturb(x, level, key=key) for perturb, x, level, key in self._calls(rows)]
+        pieces = []
+        for perturb, x, level, key, known in self._calls(rows):
+            told = {"known": known} if getattr(perturb, "takes_known_levels", False) else {}
+            pieces.append(x if perturb is None else perturb(x, level, key=key, **told))
         return _join(pieces)
 
     def targets(self, rows: slice, y: Tensor, task: Task) -> Tensor:
@@ -43,21 +46,23 @@ class Grid:
         if not overrides(task, "moved"):
             return targets
         pieces, start = [], 0
-        for perturb, x, level, key in self._calls(rows):
+        for perturb, x, level, key, _ in self._calls(rows):
             own, start = targets[start : start + len(x)], start + len(x)
             geometry = getattr(perturb, "geometry", lambda *_, key: None)(x, level, key=key)
             pieces.append(own if geometry is None else task.moved(own, geometry, (x.shape[-2], x.shape[-1])))
         return _join(pieces)
 
-    def _calls(self, rows: slice) -> Iterator[tuple[Perturbation | None, Tensor, Tensor, Tensor]]:
-        """Each perturbation that the rows touch, with its clean rows, levels and keys."""
+    def _calls(self, rows: slice) -> Iterator[tuple[Perturbation | None, Tensor, Tensor, Tensor, list[float] | None]]:
+        """Each perturbation that the rows touch, with its clean rows, levels and keys, and the levels as numbers."""
         n = len(self.x)
         touched = range(rows.start // n, -(-rows.stop // n))
         for _, group in itertools.groupby(touched, lambda cell: id(self.cells[cell][0])):
             spans = [(cell, slice(max(rows.start - cell * n, 0), min(rows.stop - cell * n, n))) for cell in group]
             x = _join([self.x[span] for _, span in spans])
             level = _join([self._level(cell, span) for cell, span in spans])
-            yield self.cells[spans[0][0]][0], x, level, _join([self.key[span] for _, span in spans])
+            numbers = [number for cell, _ in spans if not isinstance(number := self.cells[cell][1], Tensor)]
+            key = _join([self.key[span] for _, span in spans])
+            yield self.cells[spans[0][0]][0], x, level, key, numbers if len(numbers) == len(spans) else None
 
     def _level(self, cell: int, span: slice) -> Tensor:
         level = self.cells[cell][1]

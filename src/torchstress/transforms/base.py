@@ -2,8 +2,9 @@
 
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,17 @@ from torchstress.transforms.pixel_range import refuse_other_scales
 _WRAP_IT = "Wrap it so that the intensity sets its strength: lambda x, s: torch.lerp(x, transform(x), s)."
 
 
+Known = Sequence[float] | None
+
+
+def known_in(intensity: object, known: Known) -> Known:
+    return (float(intensity),) if isinstance(intensity, numbers.Real) else known
+
+
+def told(transform: "Transform", known: Known) -> dict[str, Any]:
+    return {"known": known} if transform.takes_known_levels else {}
+
+
 class Transform(nn.Module):
     """A perturbation with one intensity in [0, 1] per sample. `torchstress.testing.check_transform` is its contract.
 
@@ -29,18 +41,25 @@ class Transform(nn.Module):
     """Whether a sound model should ignore this perturbation altogether."""
     is_random: bool = False
     """Whether `perturb` reads its key."""
+    takes_known_levels: bool = False
+    """Whether `perturb` takes `known`, as `forward` does, to skip the work of levels that do not occur."""
 
     def __init_subclass__(cls) -> None:
+        if "takes_known_levels" not in vars(cls) and vars(cls).keys() & {"forward", "perturb", "levels_and_keys"}:
+            cls.takes_known_levels = False
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
-    def forward(self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None, known: Known = None
+    ) -> Tensor:
         """Perturb samples `[B, ...]` by a number or by `[B]` intensities.
 
         Args:
             x: Floating-point samples `[B, ...]`.
             intensity: From 0 to 1. A tensor's values are not checked, since that would wait for the device.
             key: Integers `[B]` that pick the random draw. The default is a hash of each sample.
+            known: All the values in a tensor of intensities, where the host knows them.
 
         Returns:
             The perturbed samples, in the shape and dtype of `x`.
@@ -50,7 +69,9 @@ class Transform(nn.Module):
             refuse_other_scales(self, x, level)
         autocasting = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
         with torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext():
-            return self.perturb(x.to(working_dtype(x)), level, key).to(x.dtype)
+            return self.perturb(x.to(working_dtype(x)), level, key, **told(self, known_in(intensity, known))).to(
+                x.dtype
+            )
 
     def geometry(self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None) -> Tensor | None:
         """Where the same call of the transform moves each point, for `move_masks`, `move_maps` and `move_boxes`.

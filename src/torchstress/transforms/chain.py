@@ -11,7 +11,7 @@ from torchstress.core import keys
 from torchstress.core.checks import as_count, as_levels, as_number
 from torchstress.core.errors import InputError
 from torchstress.core.rows import per_row
-from torchstress.transforms.base import Transform
+from torchstress.transforms.base import Known, Transform, known_in, told
 from torchstress.transforms.waveform import call_on_signal, is_sample_rate, is_signal_call, takes_sound
 
 
@@ -29,6 +29,8 @@ class TransformChain(Transform):
         transforms: The steps: transforms, or `(transform, factor)` pairs. A step runs at the chain's intensity times
             its factor, which is from 0 to 1.
     """
+
+    takes_known_levels = True
 
     def __init__(self, transforms: Iterable[Transform | tuple[Transform, float]]) -> None:
         super().__init__()
@@ -59,7 +61,9 @@ class TransformChain(Transform):
             for place, (step, _) in enumerate(self.transforms)
         ]
 
-    def forward(self, x: Any, intensity: Any = 1.0, *, sr: int | None = None, key: Tensor | None = None) -> Any:
+    def forward(
+        self, x: Any, intensity: Any = 1.0, *, sr: int | None = None, key: Tensor | None = None, known: Known = None
+    ) -> Any:
         """Apply the steps in order.
 
         Args:
@@ -67,6 +71,7 @@ class TransformChain(Transform):
             intensity: From 0 to 1: a number, one per sample `[B]`, or one per sample and step `[B, steps]`.
             sr: The sample rate of a single clip, in hertz. It may stand in the place of `intensity`.
             key: Integers `[B]` that pick the random draws. The default is a hash of each sample.
+            known: All the values in a tensor of intensities, where the host knows them.
 
         Returns:
             The perturbed samples or clip, in the shape of `x`.
@@ -75,8 +80,9 @@ class TransformChain(Transform):
             if sr is None and is_sample_rate(intensity):
                 sr, intensity = intensity, 1.0
             return call_on_signal(self, x, sr, intensity, key)
-        for step, level, step_key in self._calls(x, intensity, key):
-            x = step(x, level, key=step_key)
+        known = known_in(intensity, known)
+        for (step, level, step_key), strength in zip(self._calls(x, intensity, key), self.strengths, strict=True):
+            x = step(x, level, key=step_key, **told(step, known and [value * strength for value in known]))
         return x
 
     def geometry(self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchstress.core.checks import as_count, as_number
 from torchstress.core.rows import along
-from torchstress.transforms.base import ImageTransform
+from torchstress.transforms.base import ImageTransform, Known
 from torchstress.transforms.pixel_range import clamp_image
 
 # The example quantisation tables of the JPEG standard (ITU-T T.81, annex K): quality 50.
@@ -25,6 +25,8 @@ class Pixelate(ImageTransform):
         block_max: The side of a block in pixels at intensity 1. It is 1 at intensity 0.
     """
 
+    takes_known_levels = True
+
     def __init__(self, block_max: int = 6) -> None:
         super().__init__()
         self.block_max = as_count(block_max, "block_max", 2)
@@ -32,11 +34,14 @@ class Pixelate(ImageTransform):
     def physical(self, intensity: float) -> tuple[float, str]:
         return 1 + intensity * (self.block_max - 1), "block (pixels)"
 
-    def perturb(self, x: Tensor, level: Tensor, key: Tensor) -> Tensor:
+    def perturb(self, x: Tensor, level: Tensor, key: Tensor, known: Known = None) -> Tensor:
         size = 1 + level * (self.block_max - 1)
         lower = size.detach().floor().clamp_max(self.block_max - 1)
-        out = x
-        for block in range(2, self.block_max + 1):
+        blocks, out = list(range(2, self.block_max + 1)), x
+        if known:  # a block that no row is near has no weight
+            near = [block for block in blocks if any(abs(self.physical(value)[0] - block) < 1 for value in known)]
+            blocks = near or blocks[:1]
+        for block in blocks:
             weight = (lower == block) * (lower + 1 - size) + (lower + 1 == block) * (size - lower)
             coarse = F.avg_pool2d(x, (min(block, x.shape[2]), min(block, x.shape[3])), ceil_mode=True)
             blocky = coarse.repeat_interleave(block, 2).repeat_interleave(block, 3)

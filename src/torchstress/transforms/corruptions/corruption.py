@@ -1,5 +1,6 @@
 """`Corruption`: the published severities as one continuous transform."""
 
+import math
 import os
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.rows import along
-from torchstress.transforms.base import ImageTransform
+from torchstress.transforms.base import ImageTransform, Known
 from torchstress.transforms.corruptions import blur, colour, filters, jpeg, noise, spatial, spatter, weather
 from torchstress.transforms.corruptions.frost import Frost
 from torchstress.transforms.corruptions.presets import HELD_OUT, PRESETS, STANDARD
@@ -39,6 +40,7 @@ _TABLES = {"shot_noise": noise.poisson_quantiles, "jpeg_compression": jpeg.quant
 _DETERMINISTIC = {"defocus_blur", "zoom_blur", "gaussian_blur", "pixelate", "jpeg_compression"}
 _DETERMINISTIC |= {"brightness", "contrast", "saturate"}
 _IN_COLOUR = {"snow", "frost", "spatter", "brightness", "saturate", "jpeg_compression"}
+_WHOLE = 1e-6
 _CPU_CHUNK = 2**20  # elements per thread: more would leave the cache, and take up to three times as long
 
 
@@ -66,6 +68,7 @@ class Corruption(ImageTransform):
         torch.Size([2, 3, 40, 56])
     """
 
+    takes_known_levels = True
     table: Tensor | None
 
     def __init__(self, name: str, preset: str = "imagenet", *, frost_dir: str | os.PathLike[str] | None = None) -> None:
@@ -90,28 +93,35 @@ class Corruption(ImageTransform):
     def physical(self, intensity: float) -> tuple[float, str]:
         return 5 * intensity, "published severity"
 
-    def perturb(self, x: Tensor, level: Tensor, key: Tensor) -> Tensor:
+    def perturb(self, x: Tensor, level: Tensor, key: Tensor, known: Known = None) -> Tensor:
         if x.numel() == 0:
             return x
         severity = 5 * level
         miss = (severity.round() - severity).detach()
-        severity = (severity + miss * (miss.abs() < 1e-6)).to(x.dtype)  # 5 times the float nearest to 0.6 is not 3
+        severity = (severity + miss * (miss.abs() < _WHOLE)).to(x.dtype)  # 5 times the float nearest to 0.6 is not 3
         rows = max(1, _CPU_CHUNK * torch.get_num_threads() // x[0].numel()) if x.device.type == "cpu" else len(x)
         chunks = zip(x.contiguous().split(rows), severity.split(rows), key.expand(len(x)).split(rows), strict=True)
-        parts = [clamp_image(self._between(*chunk), chunk[0]) for chunk in chunks]
+        parts = [clamp_image(self._between(*chunk, known), chunk[0]) for chunk in chunks]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _between(self, x: Tensor, severity: Tensor, key: Tensor) -> Tensor:
-        lower = severity.detach().floor().clamp(0, 4)
-        if x.device.type == "cpu" and not severity.requires_grad and torch.equal(severity, severity.round()):
-            return self._at(x, severity.clamp(0, 5).long(), key)
-        return torch.lerp(
-            self._at(x, lower.long(), key), self._at(x, lower.long() + 1, key), along(severity - lower, x)
-        )
+    def _between(self, x: Tensor, severity: Tensor, key: Tensor, known: Known) -> Tensor:
+        """Only the severities that occur are computed. A CPU can look at them for free; others must be told."""
+        if x.device.type == "cpu":
+            values = severity.detach().unique().tolist()
+        else:
+            scaled = [5 * level for level in known or (0, 0.5, 1)]
+            values = [round(value) if abs(round(value) - value) < _WHOLE else value for value in scaled]
+        if not severity.requires_grad and all(value % 1 == 0 for value in values):
+            return self._at(x, severity.round(), key, min(values), max(values))
+        least, most = (min(max(math.floor(bound), 0), 4) for bound in (min(values), max(values)))
+        lower = severity.detach().floor().clamp(least, most)
+        ends = self._at(x, lower, key, least, most), self._at(x, lower + 1, key, least + 1, most + 1)
+        return torch.lerp(*ends, along(severity - lower, x))
 
-    def _at(self, x: Tensor, severity: Tensor, key: Tensor) -> Tensor:
-        """At whole severities `[B]` from 0 to 5. A CPU can look at them for free, and skips those that are absent."""
-        least, most = torch.stack(torch.aminmax(severity)).tolist() if x.device.type == "cpu" else (0, 5)
+    def _at(self, x: Tensor, severity: Tensor, key: Tensor, least: float, most: float) -> Tensor:
+        """At whole severities `[B]` from `least` to `most`."""
+        least, most = (min(max(int(bound), 0), 5) for bound in (least, most))
+        severity = severity.long().clamp(least, most)
         if most == 0:
             return x.clone()
         first = max(least, 1) - 1
