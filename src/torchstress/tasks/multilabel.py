@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.core.errors import InputError, unknown
 from torchstress.tasks.base import Task
 from torchstress.tasks.probabilities import inverse_sigmoid
+from torchstress.tasks.ranking import falling
 
 _FEWEST_VALUES = 20
+_ELEMENTS, _TILE = 2**17, 32
 
 
 class MultiLabel(Task):
@@ -73,9 +76,10 @@ class MultiLabel(Task):
         logits, y, counts = statistics["logits"].cpu(), y.cpu(), counts.double()
         if name == "map":
             return _average_precision(logits, y, counts).nanmean(1)
-        hits, total, positives = _f1_counts(logits, y, counts)
         if name == "f1":
-            return hits.sum(1) / total.sum(1)
+            hits, total, _ = _f1_counts(logits, y, counts, pooled=True)
+            return (hits / total)[:, 0]
+        hits, total, positives = _f1_counts(logits, y, counts)
         return (hits / total).masked_fill(positives == 0, torch.nan).nanmean(1)
 
     def per_class(self, statistics: Mapping[str, Tensor], y: Tensor) -> dict[str, Tensor]:
@@ -106,20 +110,47 @@ class MultiLabel(Task):
         return image, f"{int((predicted & y).sum())} of {int(y.sum())} labels, {int((predicted & ~y).sum())} false"
 
 
-def _f1_counts(logits: Tensor, y: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`[draws, labels]` each: F1's numerator and denominator, and the positives."""
-    predicted, positives = logits > 0, counts @ y.double()
-    return 2 * counts @ (predicted & y).double(), counts @ predicted.double() + positives, positives
+def _f1_counts(logits: Tensor, y: Tensor, counts: Tensor, *, pooled: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """`[draws, labels]` each: F1's numerator and denominator, and the positives. `pooled` makes all labels one."""
+    step, total = max(1, _ELEMENTS // y.shape[1]), counts.new_zeros(())
+    for scores, positive, drawn in zip(logits.split(step), y.split(step), counts.split(step, 1), strict=True):
+        masks = torch.stack([(predicted := scores > 0) & positive, predicted, positive], 1).view(torch.uint8).double()
+        total = total + drawn @ (masks.sum(2) if pooled else masks.flatten(1))
+    hits, predicted, positives = total.unflatten(1, (3, -1)).unbind(1)
+    return 2 * hits, predicted + positives, positives
 
 
 def _average_precision(logits: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     """`[draws, labels]`, where each sample stands `counts` `[draws, N]` times. NaN for a label with no positive."""
-    columns, counts = [], counts.T.contiguous()
-    for scores, positive in zip(logits.T, y.T, strict=True):
-        levels, level = (-scores[positive]).unique(return_inverse=True)
-        # Each sample is first retrieved at the highest positive's score that it reaches.
-        first = torch.searchsorted(levels, -scores)
-        retrieved = counts.new_zeros(len(levels) + 1, counts.shape[1]).index_add_(0, first, counts)[:-1].cumsum(0)
-        found = torch.zeros_like(retrieved).index_add_(0, level, counts[positive])
-        columns.append((found * found.cumsum(0) / retrieved.clamp_min(1)).sum(0) / found.sum(0))
-    return torch.stack(columns, 1)
+    per_label = len(y) + len(counts) * int(y.count_nonzero()) // y.shape[1]
+    step = max(1, _ELEMENTS // per_label)
+    weights = counts.T.to(torch.float32, memory_format=torch.contiguous_format)
+    tiles, total = [tile.contiguous() for tile in weights.split(_TILE, 1)], counts.sum(1)
+    blocks = zip(logits.detach().T.split(step), y.T.split(step), strict=True)
+    return torch.cat([_of_labels(scores, positive, tiles, total) for scores, positive in blocks]).T
+
+
+def _of_labels(scores: Tensor, positive: Tensor, tiles: list[Tensor], total: Tensor) -> Tensor:
+    """`[labels, draws]` from `[labels, N]`, whose rankings are laid end to end.
+
+    `tiles` hold the counts as `[N, a few draws]`, which stay in cache. Each draw has `total` samples.
+    """
+    n_labels, count = scores.shape
+    low = count.bit_length() + 1  # a key's bits hold the label, the score, the sample, and whether it is a positive
+    keys = falling(scores.contiguous()).add_(torch.arange(n_labels)[:, None] << 32).mul_(2**low)
+    keys.add_(2 * torch.arange(count)).add_(positive.contiguous()).numpy().sort(
+        1
+    )  # NumPy sorts with vector instructions
+    keys = keys.flatten()
+    order, places = keys >> 1 & 2 ** (low - 1) - 1, (keys & 1).nonzero()[:, 0]
+    # A positive is retrieved with all that tie with it.
+    label, ends = places // count, torch.searchsorted(keys, keys[places] | 2**low - 1, right=True)
+    starts, chosen = F.pad(ends, (1, 0)), order[places]
+    stretches = torch.cat([F.embedding_bag(order, tile, starts, mode="sum")[:-1] for tile in tiles], 1)
+    retrieved = stretches.cumsum(0, dtype=torch.float64).addr_(label.double(), total, alpha=-1)
+    found = torch.cat([tile.index_select(0, chosen) for tile in tiles], 1).double()
+    so_far = F.pad(found, (0, 0, 1, 0)).cumsum_(0)
+    before = so_far.index_select(0, torch.searchsorted(label, torch.arange(n_labels + 1)))
+    true = so_far.index_select(0, torch.searchsorted(ends, ends, right=True)).sub_(before.index_select(0, label))
+    precision = true.div_(retrieved.clamp_min_(1)).mul_(found)
+    return torch.zeros_like(before[1:]).index_add_(0, label, precision) / before.diff(dim=0)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.tasks.detection.matching import DIGITS, IGNORED, OFFSET, SIZES, TRUE
+from torchstress.tasks.ranking import falling
 
 _RECALLS = torch.from_numpy(np.linspace(0, 1, 101))  # NumPy's, to the last bit
 _SIZES = tuple(SIZES)
@@ -54,7 +55,8 @@ def by_class(name: str, statistics: Mapping[str, Tensor], counts: Tensor) -> tup
     if variant.is_recall:
         taken &= outcomes != -OFFSET
     order = taken.nonzero()[:, 0]
-    order = order[_by_class_and_score(labels[order], arrays["detection_score"].flatten()[order])]
+    keys = (labels[order].long() << 32) + falling(arrays["detection_score"].flatten()[order])
+    order = order[keys.argsort(stable=True)]
     images = order // arrays["detection_class"].shape[1]
     curves = _Curves(outcomes[order], column_of[labels[order].long()], images, variant.ious, len(classes))
     step, measure = (
@@ -63,12 +65,6 @@ def by_class(name: str, statistics: Mapping[str, Tensor], counts: Tensor) -> tup
     )
     values = torch.cat([measure(*part) for part in zip(counts.split(step), objects.split(step), strict=True)])
     return classes, values.masked_fill(objects == 0, torch.nan)
-
-
-def _by_class_and_score(labels: Tensor, scores: Tensor) -> Tensor:
-    """The order by label, then by falling score, and then as given. Integers sort several times quicker."""
-    bits = (scores + 0.0).view(torch.int32).long()
-    return ((labels.long() << 33) - bits.where(bits >= 0, -(bits & 0x7FFFFFFF))).argsort(stable=True)
 
 
 class _Curves:
