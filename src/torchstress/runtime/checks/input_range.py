@@ -111,7 +111,7 @@ class _Trial(NamedTuple):
 
 
 def _joined(trials: list[_Trial]) -> _Trial:
-    y, outputs, right = (torch.cat([trial[field] for trial in trials]) for field in (0, 1, 2))
+    y, outputs, right = map(torch.cat, zip(*(trial[:3] for trial in trials), strict=True))
     names = trials[0].statistics
     return _Trial(y, outputs, right, {name: torch.cat([trial.statistics[name] for trial in trials]) for name in names})
 
