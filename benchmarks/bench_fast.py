@@ -1,6 +1,6 @@
 """`fast` against standard AutoAttack: verdicts, model passes and wall-clock time.
 
-    benchmarks/run fast [verdicts|clock|curve|mnist] [--cases NAME ...] [--seeds 0 1 2] [--effort 1]
+    benchmarks/run fast [verdicts|rivals|clock|curve|mnist] [--cases NAME ...] [--seeds 0 1 2] [--effort 1]
 
 Passes are all that the engine counts: the pre-run checks, the clean pass, the search and the re-check.
 """
@@ -11,6 +11,7 @@ import warnings
 
 from benchmarks.attack_cases import CASES
 from benchmarks.harness import DEVICE, print_machine, print_ratio, race
+from tests.support import shared
 from torchstress import TorchstressWarning, robustness_curve
 from torchstress.attacks import AutoAttack, Fast
 
@@ -51,6 +52,17 @@ def verdicts(args):
             )
 
 
+def rivals(args):
+    """Beside the stored runs of other attacks' own code, on the same samples."""
+    for run in shared.reference("rival_attacks"):
+        if run["attack"] != "fast" and run["seed"] in args.seeds:
+            case = CASES[run["case"]]
+            out, passes = checked_run(Fast(case.eps, seed=run["seed"], batch_size=256), *load(case, run["n"]))
+            detail = f"{passes:,} for {run['passes']:,}; leaves {int(out.robust.sum())} for {run['robust']}"
+            label = f"{case.name}, {run['n']}, seed {run['seed']}: fewer passes than {run['attack']}"
+            print_ratio(label, run["passes"] / passes, detail=detail)
+
+
 def clock(args):
     for name in args.cases:
         case = CASES[name]
@@ -86,7 +98,7 @@ def mnist(args):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (verdicts, clock, curve, mnist)}
+    parts = {part.__name__: part for part in (verdicts, rivals, clock, curve, mnist)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=parts, default="verdicts")
     parser.add_argument("--cases", nargs="+", choices=CASES)

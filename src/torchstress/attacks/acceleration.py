@@ -48,4 +48,4 @@ def accelerated(engine: Engine, *, precision: str | None, channels_last: bool, c
                 f"{error}\nLeave these options out; for channels_last, use .reshape in the model in place of .view."
             ) from error
 
-    return engine.with_model(forward)
+    return engine.with_model(forward, (precision, channels_last, compiled))

@@ -54,6 +54,7 @@ class Attack:
         bounds: The range `(low, high)` of valid inputs, or None for no limit. Left out, it is [0, 1], except for a
             table with values outside that and for a relative norm such as `SNR`.
         batch_size: Samples per model call. By default as many as fit.
+        cuda_graph: Replays the model's passes on small batches as CUDA graphs, as that option of a study does.
         constraints: For tables: rules per feature, and the units of eps.
         classes: For tables: the names of the model's outputs, where neither the model nor the labels give them.
         normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. eps still applies
@@ -99,6 +100,7 @@ class Attack:
         seed: int = 0,
         bounds: tuple[float, float] | None = UNSTATED_BOUNDS,
         batch_size: int | None = None,
+        cuda_graph: bool = False,
         constraints: Constraints | None = None,
         classes: Sequence[Any] | None = None,
         normalized_with: Statistics | None = None,
@@ -120,7 +122,7 @@ class Attack:
         eps = self.threat.ball.default_eps if eps is None else eps
         self.eps = checks.as_tensor(eps, "eps") if hasattr(eps, "__len__") else checks.as_number(eps, "eps")
         self.seed = checks.as_count(seed, "seed", 0)
-        self.batch_size = batch_size
+        self.batch_size, self.cuda_graph = batch_size, bool(cuda_graph)
 
     @property
     def norm(self) -> str:
@@ -523,6 +525,7 @@ class Attack:
 
     def _search_in_its_threat(self, engine: Engine, problem: Problem) -> Search:
         """`search`, during which `self.threat` is the problem's, for the subclasses that read it there."""
+        engine.cuda_graph |= self.cuda_graph
         if self.needs == "gradients" and self.undoes_probabilities:
             engine, problem = on_logits(engine, problem)
         own, self.threat = self.threat, problem.threat

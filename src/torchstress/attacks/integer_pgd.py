@@ -68,4 +68,8 @@ def search_with_whole_features(
 
 def _rounding(engine: Engine, whole: Tensor) -> Engine:
     """An engine whose model sees the `whole` features rounded, while gradients pass as if they were not."""
-    return engine.with_model(lambda x: engine.model(torch.where(whole, x.round().detach() + (x - x.detach()), x)))
+
+    def rounded(x: Tensor) -> Tensor:
+        return engine.model(torch.where(whole, x.round().detach() + (x - x.detach()), x))
+
+    return engine.with_model(rounded)

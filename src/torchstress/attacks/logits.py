@@ -22,4 +22,5 @@ def on_logits(engine: Engine, problem: Problem) -> tuple[Engine, Problem]:
     """An engine that undoes the model's final softmax or sigmoid and shares the pass count, and its problem."""
     if (to_logits := problem.task.logit_function(problem.logits)) is None:
         return engine, problem
-    return engine.with_model(_Logits(engine.model, to_logits)), replace(problem, logits=to_logits(problem.logits))
+    undone = engine.with_model(_Logits(engine.model, to_logits), to_logits)
+    return undone, replace(problem, logits=to_logits(problem.logits))

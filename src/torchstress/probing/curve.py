@@ -149,6 +149,7 @@ def robustness_curve(
     verbose: bool = False,
     budget: Budget | None = None,
     confirm: bool = False,
+    cuda_graph: bool = False,
 ) -> RobustnessCurve:
     """Accuracy against eps, for the price of a few attacks at one eps.
 
@@ -175,6 +176,7 @@ def robustness_curve(
         verbose: Whether to print an estimate and a progress bar.
         budget: A limit on the estimated time and cost. By default there is none.
         confirm: Run even above the budget.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
 
     Returns:
         Each sample's smallest radius that was found to fool the model, and the accuracy at any eps.
@@ -196,6 +198,7 @@ def robustness_curve(
         verbose=verbose,
         budget=budget,
         confirm=confirm,
+        cuda_graph=cuda_graph,
     )
     sound = is_sound(x, sample_rate := checked_rate(sample_rate))
     build = partial(sound_attack, has_eps=eps is not None) if sound else as_attack

@@ -1,7 +1,7 @@
 """The one batching loop: rows in chunks that fit, on the model's device."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, cached_property
 from typing import Any, Self, TypeVar, cast
@@ -20,6 +20,7 @@ from torchstress.runtime.adapters.fixed_batch import for_any_batch
 from torchstress.runtime.adapters.normalization import Normalization
 from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
 from torchstress.runtime.device import chunk_plan, memory
+from torchstress.runtime.device.graphs import NOTE, Graphs
 from torchstress.runtime.device.memory import is_out_of_memory
 from torchstress.runtime.isolation import evaluating, private_rng, uncompiled
 from torchstress.runtime.meter import Passes as Passes
@@ -93,6 +94,7 @@ class Engine:
         default_device: Where a model runs that has no weights to tell by.
         batch_size: Samples per model call. By default as many as fit.
         seed: Seeds the global generators inside the context.
+        cuda_graph: Whether searches replay the model's passes on small batches as CUDA graphs.
     """
 
     def __init__(
@@ -103,6 +105,7 @@ class Engine:
         default_device: torch.device = CPU,
         batch_size: int | None = None,
         seed: int = 0,
+        cuda_graph: bool = False,
     ) -> None:
         model = for_any_batch(model)
         if not callable(model):
@@ -133,6 +136,8 @@ class Engine:
         """The memory layout in which a sweep sends its images. The model checks choose it."""
         self.notes: dict[str, str] = {}
         """How the work was done, for the provenance."""
+        self.cuda_graph, self._graphs, self._replays = bool(cuda_graph), Graphs(self.notes), False
+        self._wrappers: tuple[Hashable, ...] = ()
         self._capacity = memory.capacity(self.device) if batch_size is None else None
         self._measures = self._capacity is not None or (batch_size is None and memory.is_large(weights))
         self._known = memory.known(self.model, self.device, self.dtype)
@@ -167,6 +172,7 @@ class Engine:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(placed(self.model, self.device))
             stack.enter_context(evaluating(self.networks, self.device, self.seed))
+            stack.callback(self._graphs.clear)
             self._stack = stack.pop_all()
         return self
 
@@ -224,7 +230,10 @@ class Engine:
         # Some models normalise their input in place. They get a copy, as does any model at first.
         given = x.to(self._dtype_for(x), copy=self._writes_input is not False)
         try:
-            output = unwrap_output(self._forward(given))
+            if self._replays and len(x) <= 2 * self.call_rows(x.shape[1:].numel()):
+                output = self._graphs.call(self._wrappers, lambda rows: unwrap_output(self._forward(rows)), given)
+            else:
+                output = unwrap_output(self._forward(given))
         except Exception as error:
             _explain(error)
             if is_out_of_memory(error) or isinstance(error, TorchstressError):
@@ -271,18 +280,32 @@ class Engine:
                 self._known.footprints[elements] = memory.measure(self._forward, row)
         self._footprints[elements] = self._known.footprints[elements]
 
-    def with_model(self, model: Model) -> Self:
+    def with_model(self, model: Model, name: Hashable = None) -> Self:
         """Make an engine for a wrapper of this one's model.
 
         Args:
             model: The wrapper.
+            name: Wrappers of one name do the same, and share their CUDA graphs. By default the wrapper itself.
 
         Returns:
             An engine that shares this one's pass counts.
         """
         self._graph = None
         twin = copy.copy(self)
-        twin.model = model
+        twin.model, twin._wrappers = model, (*self._wrappers, model if name is None else name)
+        return twin
+
+    def for_steps(self) -> Self:
+        """Make the engine for a search's steps. All else, the checks and the verdicts, sees the model as given.
+
+        Returns:
+            This engine, or with `cuda_graph` one that replays graphs and shares this one's pass counts.
+        """
+        self.notes.setdefault(NOTE, "eager")
+        if not self.cuda_graph:
+            return self
+        twin = copy.copy(self)
+        twin._replays = True
         return twin
 
     def chunk_rows(self, row_elements: int, *, grad: bool = False) -> int:
@@ -303,6 +326,17 @@ class Engine:
             rows = memory.rows_in_cache(self._footprints.get(row_elements), row_elements, grad=grad)
         rows = max(1, min(rows, self.chunk_limits.get((row_elements, grad), rows)))
         return chunk_plan.planned(row_elements, grad, rows)
+
+    def call_rows(self, row_elements: int) -> int:
+        """Weigh a call of the model against its rows, from sizes alone.
+
+        Args:
+            row_elements: The number of input values in one sample.
+
+        Returns:
+            How many rows with gradients take a card about as long as launching one pass takes the host.
+        """
+        return memory.rows_per_call(self._footprints.get(row_elements), row_elements)
 
     def map(self, n_rows: int, compute: Callable[[slice], Chunk], row_elements: int, *, grad: bool = False) -> Chunk:
         """Compute in chunks that fit in memory.

@@ -49,6 +49,7 @@ class Options:
     verbose: bool = False
     budget: Budget | None = None
     confirm: bool = False
+    cuda_graph: bool = False
     started: float = field(default_factory=lambda: cost.now())
     """When the caller's call began, for the estimate."""
 
@@ -102,6 +103,7 @@ class Study:
             default_device=data,
             batch_size=options.batch_size,
             seed=options.seed,
+            cuda_graph=options.cuda_graph,
         )
         self.model = self.engine.model if self._owns_engine else model
         self.team = Team(self.engine.device, distributed=options.distributed)

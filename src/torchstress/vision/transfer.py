@@ -51,6 +51,7 @@ def transfer(
     verbose: bool = False,
     budget: Budget | None = None,
     confirm: bool = False,
+    cuda_graph: bool = False,
 ) -> TransferResult:
     """Attack each model, and show its examples to all the others (Liu et al., 2017).
 
@@ -75,6 +76,7 @@ def transfer(
         verbose: Whether to print an estimate and a progress bar.
         budget: A limit on the estimated time and cost. By default there is none.
         confirm: Run even above the budget.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
 
     Returns:
         Each victim's verdict on each source's examples, with the matrices `accuracy` and `success_rate`.
@@ -97,6 +99,7 @@ def transfer(
         verbose=verbose,
         budget=budget,
         confirm=confirm,
+        cuda_graph=cuda_graph,
     )
     with torch.inference_mode(False):
         normalization = as_normalization(normalized_with, chosen)

@@ -124,7 +124,8 @@ def test_passes_are_counted_and_hopeless_rows_cost_little():
 
 def test_effort_buys_passes():
     model, x, y = classified(16)
-    passes = [Fast(EPS, effort=effort)(model, x, y).passes.total for effort in (0.1, 1, 4)]
+    with Engine(model) as engine:
+        passes = [Fast(EPS, effort=effort).run(engine, x, y).passes.total for effort in (0.1, 1, 4)]
     assert passes[0] < passes[1] < passes[2]
 
 

@@ -1,20 +1,26 @@
+import copy
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+import torchstress as ts
+from tests.support import trained
+from tests.support.card import imitated_card
 from tests.support.counting import counting_searches
-from tests.support.fake_device import fake_device
 from tests.support.models import Calls, classified
 from torchstress.attacks import PGD, Fast, Problem
-from torchstress.attacks.blackbox.square import Windows
+from torchstress.attacks.blackbox.square import Windows, search_windows
 from torchstress.attacks.fast.queue import Queue
 from torchstress.attacks.fast.schedule import SCHEDULES
 from torchstress.attacks.fast.trajectories import Trajectories
-from torchstress.attacks.search.batching import Batching, fixed_sizes, use_batching
-from torchstress.attacks.search.graphs import StepGraphs
+from torchstress.attacks.search.batching import Batching, Counts, Planner, use_batching
 from torchstress.attacks.search.runner import Runner, run
 from torchstress.attacks.search.step import Method, step
 from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
+from torchstress.runtime.meter import metered
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 ATTACKS = [(Fast, "Linf", 0.02), (Fast, "L2", 0.3), (PGD, "Linf", 0.02)]
@@ -48,50 +54,133 @@ def test_each_search_takes_its_own_steps_and_a_finished_slot_is_refilled(fixed):
     assert torch.equal(state["point"][:, 0].long(), goal.clamp_max(20))
     assert torch.equal(state["done"], goal <= 20)
     assert len(calls.sizes) < 1.1 * goal.clamp_max(20).sum() / 16
-    assert set(calls.sizes) <= {16, 8} or not fixed
+    assert sum(calls.sizes) < 1.1 * goal.clamp_max(20).sum()
 
 
-@pytest.mark.parametrize("largest", [1, 7, 8, 50, 256, 4096])
-def test_there_are_at_most_six_sizes_and_all_fit(largest):
-    sizes = fixed_sizes(largest)
-    assert len(sizes) <= 6
-    assert (sizes[0], sizes[-1]) == (largest, min(8, largest))
+@given(st.integers(1, 10_000), st.integers(1, 10_000))
+def test_a_fixed_size_fits_and_is_mostly_real_work(running, chunk_rows):
+    size = Planner(Batching(fixed=True), 8).size(running, chunk_rows)
+    needed = min(running, chunk_rows, 4096)
+    assert needed <= size <= min(chunk_rows, needed * (4 / 3 if needed < 16 else 1.25))
 
 
-@pytest.mark.parametrize(("kind", "norm", "eps"), ATTACKS)
-def test_a_gpus_schedule_gives_the_same_examples_in_few_shapes_with_few_waits(kind, norm, eps):
+def test_bursts_grow_while_searches_last_and_where_rows_are_cheap():
+    def longest_burst(lifetimes, call_rows):
+        planner, left, bursts = Planner(Batching(fixed=True), call_rows), torch.tensor(lifetimes), []
+        while (counts := Counts(int((left > 0).sum()), 100, 100 * len(left))).running:
+            planner.learn(counts)
+            bursts.append(planner.plan(counts, 4096).steps)
+            left = left - bursts[-1]
+        return max(bursts)
+
+    assert longest_burst([100] * 64, 8) == 16
+    assert longest_burst([1] * 500 + [2] * 300 + [3] * 100, 64) == 1
+    steady = list(range(1, 65))
+    assert longest_burst(steady, 1) < longest_burst(steady, 64)
+
+
+@pytest.mark.parametrize(("kind", "norm", "eps"), [*ATTACKS, (Fast, "L1", 2.0)])
+def test_a_gpus_schedule_gives_the_same_examples(kind, norm, eps):
     model, x, y = in_double(64)
     attack = kind(eps, norm=norm, batch_size=16)
     expected = attack(model, x, y)
-    with use_batching(Batching(fixed=True)), counting_searches(model, kind) as cost:
+    with use_batching(Batching(fixed=True)):
         out = attack(model, x, y)
     assert 0 < expected.robust.sum() < len(x)
     torch.testing.assert_close(out.x_adv, expected.x_adv)
-    assert sum(calls for size, calls in cost.sizes.items() if size not in (16, 8)) <= (kind is PGD)  # its last points
+
+
+@pytest.mark.parametrize("kind", [Fast, PGD])
+def test_the_host_seldom_waits_while_searches_queue_for_slots(kind):
+    model, x, y = classified(256)
+    with use_batching(Batching(fixed=True)), counting_searches(model, kind) as cost:
+        kind(0.02, batch_size=16)(model, x, y)
     assert cost.waits * 3 < cost.calls
 
 
-def small_problem(device, norm):
-    x, weight = torch.empty(4, 6, device=device), torch.empty(6, 3, device=device)
-    rows = torch.arange(4, device=device)
-    engine = Engine(lambda rows: rows @ weight, default_device=device)
-    return engine, Problem(x, rows, torch.empty(4, device=device), rows, x @ weight, threat=Threat(norm)), rows
+JOBS = {
+    "fast": lambda model, x, y, eps, size: Fast(eps, batch_size=size)(model, x, y).x_adv,
+    "pgd": lambda model, x, y, eps, size: PGD(eps, batch_size=size)(model, x, y).x_adv,
+    "sweep": lambda model, x, y, eps, size: (
+        ts.sweep(model, x[:24], y[:24], attack="fast", eps=eps, batch_size=size).correct
+    ),
+    "curve": lambda model, x, y, eps, size: ts.robustness_curve(model, x[:64], y[:64], eps=eps, batch_size=size).radius,
+}
+
+
+@pytest.mark.parametrize("size", [200, 4096])
+@pytest.mark.parametrize(("job", "trained_at"), [(job, eps) for job in JOBS for eps in (0.0, 0.15)])
+def test_at_a_cards_batch_sizes_few_rows_are_padding_and_no_verdict_changes(job, trained_at, size):
+    model, x, y = trained.digits(eps=trained_at)
+    model, x, y, costs = copy.deepcopy(model).double(), x[:300].double(), y[:300], []
+    for fixed in (False, True):
+        with use_batching(Batching(fixed)), Calls(fresh := copy.deepcopy(model)) as calls:
+            costs.append((JOBS[job](fresh, x, y, 0.15, size), sum(calls.sizes), len(calls.sizes)))
+    (expected, rows, calls), (found, padded_rows, padded_calls) = costs
+    torch.testing.assert_close(found, expected)
+    assert padded_rows < 1.5 * rows
+    assert padded_calls <= calls * (1.25 if job == "pgd" else 1)
+
+
+def test_later_rounds_fill_the_thin_tail_and_change_no_example(monkeypatch):
+    def model(rows):  # rough, so that close calls get every round and some fall only to a late one
+        waves = (rows @ directions).sin().mean(1)
+        return torch.stack([torch.zeros_like(waves), rows.mean(1) + waves - 1.1], 1)
+
+    generator = torch.Generator().manual_seed(0)
+    directions = 12 * torch.randn(16, 24, generator=generator, dtype=torch.float64)
+    x = 0.2 + 0.3 * torch.rand(12, 16, generator=generator, dtype=torch.float64)
+    outcomes = []
+    for free_rows in (0, 128):
+        monkeypatch.setattr(Planner, "free_rows", lambda *_, rows=free_rows: rows)
+        with use_batching(Batching(fixed=True)), Engine(model) as engine, metered(lambda _: None) as meter:
+            rows = torch.arange(len(x))
+            problem = Problem(x, rows * 0, torch.full((len(x),), 0.1, dtype=x.dtype), rows, model(x))
+            (queue := Queue(engine, Trajectories(problem, SCHEDULES["Linf"], 1.0))).run()
+        outcomes.append((queue.samples.best, queue.samples.margin, meter.calls))
+    (best, margin, calls), (best_ahead, margin_ahead, calls_ahead) = outcomes
+    columns = queue._admission.columns
+    in_a_round = (margin > 0) & (margin < columns.claim[columns.stage == 3].min())
+    assert in_a_round.any()
+    assert not (margin > 0).all()
+    torch.testing.assert_close((best_ahead, margin_ahead), (best, margin))
+    assert calls_ahead < calls
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.005), ("L2", 0.05), ("L1", 0.3)])
+def test_queries_that_are_tried_ahead_end_where_those_in_turn_do(norm, eps):
+    model, x, y = in_double(3)
+    found = []
+    for fixed in (False, True):
+        with use_batching(Batching(fixed)), Engine(model) as engine, Calls(model) as calls:
+            threat, radius = Threat(norm), torch.full((3,), eps, dtype=x.dtype)
+            problem = Problem(x, y, radius, torch.arange(3), engine.outputs(x), threat=threat)
+            start = PGD(eps, norm=norm, early_stop=False).run(engine, x, y).x_adv
+            calls.sizes.clear()
+            found.append((vars(search_windows(engine, problem, threat, start, 200, (0.1, 0.01))), list(calls.sizes)))
+    (expected, in_turn), (out, ahead) = found
+    torch.testing.assert_close(out, expected)
+    assert len(ahead) < len(in_turn) / 2
+    assert sum(ahead) < 1.5 * sum(in_turn)
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
-def test_steps_refills_and_choices_stay_on_the_device(norm, monkeypatch):
-    with fake_device() as device:
-        engine, problem, rows = small_problem(device, norm)
-        # The tables of rules go to the device once, before the loop.
-        monkeypatch.setattr(torch.Tensor, "new_tensor", lambda like, table: like.new_empty(len(table), len(table[0])))
+def test_steps_refills_and_choices_stay_on_the_device(norm):
+    model, x, y = classified(4)
+    with imitated_card() as card, Engine(model, device="cuda") as engine:
+        x, rows = x.cuda(), torch.arange(4).cuda()
+        problem = Problem(
+            x, y.cuda(), torch.full_like(x[:, 0, 0, 0], 0.01), rows, engine.outputs(x), threat=Threat(norm)
+        )
         queue = Queue(engine, Trajectories(problem, SCHEDULES[norm], 1.0))
-        monkeypatch.undo()
-        samples, chosen, targets, _ = queue._choose(queue._runner.running())
-        queue._runner.add(queue._begin(samples, chosen, targets, 3, 2))
-        queue._runner.advance(3, 2)
-        state = {"row": rows, "key": rows, "step": rows, "left": rows, "point": problem.x, "margin": problem.eps}
-        Runner(engine, Windows(problem, Threat(norm), 5, (0.4, 0.1)), state, 6).advance(4, 3)
-    assert (engine.passes.forward, engine.passes.backward) == (8 * 5, 8 * 2)
+        state = {"row": rows, "key": rows, "step": rows, "left": rows + 9, "point": x, "margin": problem.eps}
+        windows = Runner(engine, Windows(problem, Threat(norm), 20, (0.4, 0.1)), state, 6)
+        windows.planner._ahead, runner = 2, queue._runner
+        with card.no_host_traffic():
+            runner.add(queue._begin(*queue._choose(), 4, 0))
+            runner.advance(Counts(4, 7, 28))
+            windows.advance(Counts(4, 12, 42))
+    assert (engine.passes.forward, engine.passes.backward) == (4 + 4 + 8, 4)
 
 
 def test_a_step_changes_nothing_that_it_is_given():
@@ -100,75 +189,9 @@ def test_a_step_changes_nothing_that_it_is_given():
         rows = torch.arange(6)
         problem = Problem(x, y, torch.full((6,), 0.02), rows, engine.outputs(x))
         method = Trajectories(problem, SCHEDULES["Linf"], 1.0)
-        state = method.begin(rows, rows * 0 - 1, x, rows, rows + 5, rows)
+        state = method.begin(rows, rows * 0 - 1, x, rows, rows + 5)
         before = {name: values.clone() for name, values in state.items()}
         first, second = step(engine, method, state), step(engine, method, state)
     torch.testing.assert_close(state, before, rtol=0, atol=0)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert torch.equal(method.samples.reached, method.samples.clean)
-
-
-@pytest.fixture
-def imitated_graphs(monkeypatch):
-    """A replay writes into the tensors of the capture, and is unseen by Python, as on a card."""
-
-    def capture(self, work):
-        made = work() if work.__class__.__name__ == "partial" else None
-
-        def replay():
-            counted = vars(self.engine.passes).copy()
-            for old, new in zip(made or (), work() or (), strict=True):
-                for name in old:
-                    old[name].copy_(new[name].clone())
-            vars(self.engine.passes).update(counted)
-
-        return made, replay
-
-    monkeypatch.setattr(StepGraphs, "_warm_up", lambda self, work: None)
-    monkeypatch.setattr(StepGraphs, "_capture", capture)
-
-
-def attacked(model, x, y, **options):
-    with Engine(model, batch_size=16) as engine:
-        return Fast(0.02, **options).run(engine, x, y), engine.notes["search_step"]
-
-
-def test_replayed_steps_give_the_eager_examples_and_are_counted(imitated_graphs):
-    case = in_double(24)
-    with use_batching(Batching(fixed=True)):
-        expected, eager = attacked(*case)
-    out, replayed = attacked(*case, cuda_graph=True)
-    assert (eager, replayed) == ("eager", "CUDA graph")
-    torch.testing.assert_close(out.x_adv, expected.x_adv)
-    assert expected.passes.total <= out.passes.total < 1.5 * expected.passes.total
-
-
-def test_a_replay_that_disagrees_is_not_used(imitated_graphs):
-    model, x, y = in_double(8)
-    _, how = attacked(lambda rows: model(rows + 0.01 * torch.randn_like(rows)), x, y, cuda_graph=True)
-    assert how == "eager (a replayed step differs from an eager one)"
-
-
-def test_without_a_card_steps_run_eagerly():
-    out, how = attacked(*in_double(8), cuda_graph=True)
-    assert how == "eager (the device is cpu)"
-    assert torch.equal(out.robust, attacked(*in_double(8))[0].robust)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"precision": "bfloat16", "channels_last": True}])
-def test_a_cuda_graph_agrees_with_eager_steps(options):
-    model, x, y = classified(96)
-    expected, _ = attacked(model.cuda(), x, y, **options)
-    out, how = attacked(model, x, y, cuda_graph=True, **options)
-    assert how == "CUDA graph"
-    torch.testing.assert_close(out.x_adv, expected.x_adv)
-
-
-@pytest.mark.cuda
-def test_a_model_that_waits_for_the_card_runs_eagerly():
-    model, x, y = classified(32)
-    model.cuda().register_forward_pre_hook(lambda _, given: given[0].sum().item() and None)
-    out, how = attacked(model, x, y, cuda_graph=True)
-    assert how.startswith("eager (")
-    assert torch.equal(out.robust, attacked(model, x, y)[0].robust)

@@ -45,6 +45,7 @@ class Windows(Method):
     """Each step after the first changes one random window, and keeps the change unless it lowers the margin."""
 
     takes_gradients = False
+    looks_ahead = True
 
     def __init__(self, problem: Problem, threat: Threat, queries: int, fractions: tuple[float, float]) -> None:
         self.problem, self.task, self.threat = problem, problem.task, threat
@@ -95,7 +96,7 @@ class Windows(Method):
         value, done = scores
         better = (value >= state["margin"]) | done  # ties are taken, so that the search can cross a plateau
         point = choose(better, state["input"], state["point"])
-        return {"point": point, "margin": value.where(better, state["margin"]), "done": done}
+        return {"point": point, "margin": value.where(better, state["margin"]), "done": done, "moved": better}
 
 
 def search_windows(

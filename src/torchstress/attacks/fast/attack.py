@@ -1,7 +1,7 @@
 """`fast`: AutoAttack's verdicts for a small share of its model passes."""
 
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -44,8 +44,7 @@ class Fast(Attack):
             confirms it.
         channels_last: Gives the model its images in channels-last layout.
         compile: Searches on `torch.compile(model)`.
-        cuda_graph: Replays each step as a CUDA graph, where that can be captured and agrees with an eager step.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds` and `batch_size`.
+        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size` and `cuda_graph`.
 
     Examples:
         >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -70,7 +69,6 @@ class Fast(Attack):
         precision: str | None = None,
         channels_last: bool = False,
         compile: bool = False,
-        cuda_graph: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(eps, **options)
@@ -78,7 +76,7 @@ class Fast(Attack):
         self.precision = None if precision is None else str(precision).removeprefix("torch.")
         if self.precision is not None and self.precision not in PRECISIONS:
             raise unknown("precision", self.precision, PRECISIONS)
-        self.channels_last, self.compile, self.cuda_graph = bool(channels_last), bool(compile), bool(cuda_graph)
+        self.channels_last, self.compile = bool(channels_last), bool(compile)
         self.schedule = SCHEDULES[self.threat.absolute.norm]
 
     def settings(self) -> dict[str, Any]:
@@ -102,16 +100,16 @@ class Fast(Attack):
     def search(self, engine: Engine, problem: Problem) -> Search:
         quick = accelerated(engine, precision=self.precision, channels_last=self.channels_last, compiled=self.compile)
         is_exact = quick is engine
-        engine.notes.setdefault("search_step", "eager")
-        if isinstance(problem.task, Segmentation):
-            engine.notes["dense_schedule"] = repr(_DENSE)
-            with frozen(engine.model) if self.compile else nullcontext():
+        with ExitStack() as stack:
+            if self.compile:
+                # A compiled backward pass gives the gradient of every weight that asks for one, wanted or not.
+                stack.enter_context(frozen(engine.model))
+                # A batch of one would be compiled apart from the other sizes.
+                stack.enter_context(use_batching(Batching(fixed=True, smallest=2)))
+            if isinstance(problem.task, Segmentation):
+                engine.notes["dense_schedule"] = repr(_DENSE)
                 return search_pixels(quick, problem, _DENSE, self.effort)
-        # A compiled backward pass gives the gradient of every weight that asks for one, wanted or not.
-        with frozen(engine.model) if self.compile else nullcontext():
-            fixed = Batching(fixed=True, graphs=self.cuda_graph)
-            with use_batching(fixed) if self.cuda_graph or self.compile else nullcontext():
-                samples, checks = self._all_stages(quick, problem, "first")
+            samples, checks = self._all_stages(quick, problem, "first")
         if not is_exact:
             checks += self._confirm(engine, problem, samples)
         left, size = ~samples.fooled, samples.gradient_size

@@ -1,87 +1,72 @@
-"""The queue of `fast`: which trajectories each sample gets next, whatever stage the others have reached."""
+"""The queue of `fast`: when each trajectory begins, whatever stage the other samples have reached."""
 
-import math
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torchstress.attacks.blocks import pool_bytes
+from torchstress.attacks.fast.admission import Admission
+from torchstress.attacks.fast.schedule import FIRST_ROUND
 from torchstress.attacks.fast.trajectories import Trajectories
-from torchstress.attacks.search.batching import batching_for
+from torchstress.attacks.search.batching import LARGEST_BATCH, LONGEST_BURST, Counts
 from torchstress.attacks.search.runner import Runner, first_true
 from torchstress.attacks.search.step import State
 from torchstress.core import keys
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 
-_POOL_ELEMENTS = 2**27
-_FIRST_ROUND = 2
+_STEPS_PER_REFILL = 4
+"""For thin batches, which leave the device no work to do while the host spends a step's time on a refill."""
+_BUSY = 1e-12
+"""Puts the samples that have a trajectory running behind all others."""
 
 
 class Queue:
-    """Gives a sample its next stage once all trajectories of its last one have ended.
+    """Begins a sample's next stage once its last one has ended, since a success there spares all the others.
 
-    A *column* is one trajectory that a sample may get: a stage, a target's rank and a repeat. Stage 0 aims at any
-    class, stage 1 at each class within reach, and the rest are the schedule's rounds.
+    Where the batch has empty slots and a call costs more than its rows, later stages do not wait their turn.
     """
 
     def __init__(self, engine: Engine, method: Trajectories) -> None:
         self.engine, self.method, self.samples = engine, method, method.samples
         self.problem, self.schedule, self.patience = method.problem, method.schedule, method.patience
-        classes = self.samples.clean.shape[1]
-        self.targets = min(classes, math.ceil(self.schedule.targets * self.patience))
-        self._stage = torch.zeros(len(self.problem), dtype=torch.long, device=self.problem.x.device)
-        # As they stood before the first round from outside the ball.
-        self._ranking = self._stage.new_zeros(len(self.problem), self.targets)
-        self._margin_inside = self.samples.margin.clone()
-        columns = self._list_columns()
-        self._columns = self._stage.new_tensor(columns)
-        self._most_columns = max(sum(column[0] == stage for column in columns) for stage in range(columns[-1][0] + 1))
-
-    def _list_columns(self) -> list[tuple[int, int, int, int, int]]:
-        """Stage, the place of its target in `_targets`, entry in the rules, steps, and the tag of a random start."""
-        plan, entry, steps, count = self.schedule, self.method.entry, self.method.steps, self.targets
-        columns = [(0, 0, entry["any class"], steps(plan.untargeted_steps), 0)]
-        columns += [(1, 1 + rank, entry["one class"], steps(plan.targeted_steps), 0) for rank in range(count)]
-        for stage, round_ in enumerate(plan.rounds, _FIRST_ROUND):
-            for rank in range(count)[round_.first : round_.last]:
-                if round_.start == "outside":
-                    kind = entry["outside, spread" if round_.spread else "outside"]
-                    columns.append((stage, 1 + rank, kind, plan.outside_steps + steps(round_.steps), 0))
-                    continue
-                for repeat in range(steps(round_.repeats)):
-                    tag = 1 + repeat * len(plan.rounds) + stage
-                    columns.append((stage, 1 + count + rank, entry["one class"], steps(round_.steps), tag))
-        return columns
+        self._admission = Admission(method)
+        self._open = torch.ones_like(self.samples.fooled)
 
     @cached_property
     def _runner(self) -> Runner:
         """With room for a burst of trajectories that all end at once."""
-        row = self._stage[:1]
-        blank = self.method.begin(row * 0, row * 0 - 1, self.problem.x[:1], row * 0, row * 0 - 1, row * 0)
-        row_elements = self.problem.x.shape[1:].numel()
-        batching = batching_for(row.device)
-        batch = batching.largest(self.engine.chunk_rows(row_elements, grad=True))
-        room = min(batching.burst * batch, max(2 * batch, _POOL_ELEMENTS // row_elements))
-        room = min(room, len(self.problem) * self._most_columns)
-        return Runner(self.engine, self.method, blank, row_elements, max(room, self._most_columns))
+        row, row_elements = self.problem.key.new_zeros(1), self.problem.x.shape[1:].numel()
+        blank = self.method.begin(row, row - 1, self.problem.x[:1], row, row - 1)
+        fitting = pool_bytes(self.engine) // sum(values.nbytes for values in blank.values())
+        batch = min(self.engine.chunk_rows(row_elements, grad=True), LARGEST_BATCH)
+        room = min(LONGEST_BURST * batch, fitting, len(self.problem) * self.method.claim_step)
+        return Runner(self.engine, self.method, blank, row_elements, room)
 
     def run(self) -> None:
         """All stages for all samples. The host waits for the device once in each pass of this loop."""
-        runner = self._runner
+        runner, steps_since_refill = self._runner, _STEPS_PER_REFILL
         while True:
-            running = runner.running()
-            rows, chosen, targets, waiting = self._choose(running)
-            is_random = chosen & (self._columns[:, 4] > 0)
-            most_left = (chosen * (self._columns[:, 3] + 1)).amax().maximum(runner.pool["left"][:-1].amax())
-            counts = torch.stack([running.sum(), chosen.sum(), is_random.sum(), waiting, most_left])
-            n_running, n_new, n_random, n_waiting, longest = counts.tolist()
-            if n_new:
-                runner.add(self._begin(rows, chosen, targets, n_new, n_random))
-            if n_running + n_new:
-                runner.advance(n_running + n_new, longest)
-            elif not n_waiting:
+            if steps_since_refill < _STEPS_PER_REFILL and (counts := runner.look()[0]).running:
+                steps_since_refill += runner.advance(counts).steps
+                continue
+            counts, n_open = self._refill()
+            if counts.running:
+                burst = runner.advance(counts)
+                is_thin = burst.searches <= runner.planner.free_rows(runner.chunk_rows)
+                steps_since_refill = burst.steps if is_thin else _STEPS_PER_REFILL
+            elif not n_open:
                 return
+
+    def _refill(self) -> tuple[Counts, int]:
+        """Begin what is due. Gives the pool's counts, and the number of samples that may get more."""
+        rows, chosen, targets = self._choose()
+        steps, n_random = chosen * (self._admission.columns.steps + 1), (chosen & self._admission.is_random).sum()
+        counts, read = self._runner.look(chosen.sum(), steps.amax(), steps.sum(), n_random, self._open.sum())
+        if (new := Counts(*read[:3])).running:
+            self._runner.add(self._begin(rows, chosen, targets, new.running, read[3]))
+        return counts.joined(new), read[4]
 
     def climb(self, rows: Tensor, points: Tensor, steps: int) -> None:
         """Go on towards any class from `points`, one for each of `rows`, which are good already."""
@@ -89,59 +74,37 @@ class Queue:
         for first in range(0, len(rows), runner.capacity):
             row, point = (values[first : first + runner.capacity] for values in (rows, points))
             zero = torch.zeros_like(row)
-            runner.add(self.method.begin(row, zero - 1, point, zero + self.method.entry["warm"], zero + steps, zero))
-            runner.advance(len(row), steps + 1)
+            runner.add(self.method.begin(row, zero - 1, point, zero + self.method.entry["warm"], zero + steps))
+            runner.advance(Counts(len(row), steps + 1, len(row) * (steps + 1)))
             runner.finish()
 
-    def _choose(self, running: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Samples, the columns that they begin now, their targets, and how many samples must wait for room."""
-        samples, runner, stages = self.samples, self._runner, self._columns[:, 0]
-        finished = len(self.schedule.rounds) + _FIRST_ROUND
-        busy = torch.zeros_like(samples.margin).index_add_(0, runner.pool["row"][:-1], running.to(samples.margin.dtype))
-        ready = (busy == 0) & ~samples.fooled & (self._stage < finished)
-        rows = (samples.urgency() * ready).argsort(descending=True, stable=True)[: 2 * runner.capacity]
-        stage, looked_at = self._stage[rows], ready[rows]
-        targets, wanted = self._wanted(rows, stage)
-        wanted &= (stages >= stage[:, None]) & looked_at[:, None]
-        following = stages.where(wanted, finished).amin(1)
-        wanted &= stages == following[:, None]
-        fits = (wanted.sum(1).cumsum(0) <= runner.capacity - running.sum()) | (following == finished)
-        self._stage[rows] = (following + 1).where(looked_at & fits, stage)
-        return rows, wanted & fits[:, None], targets, ready.sum() - (looked_at & fits).sum()
-
-    def _wanted(self, rows: Tensor, stage: Tensor) -> tuple[Tensor, Tensor]:
-        """The samples' targets (any, by margin, by relative margin), and the columns that their rules ask for."""
-        samples, plan, patience = self.samples, self.schedule, self.patience
-        margin, is_early = samples.margin[rows], stage <= _FIRST_ROUND
-        reached, ranking = samples.reached[rows].sort(descending=True, stable=True)
-        reached, ranking = reached[:, : self.targets], choose(is_early, ranking[:, : self.targets], self._ranking[rows])
-        inside = margin.where(is_early, self._margin_inside[rows])
-        self._ranking[rows], self._margin_inside[rows] = ranking, inside
-        relative, nearest = (values[:, : self.targets] for values in samples.relative_margins(rows).sort(stable=True))
-        reach = patience * (plan.target_reach * samples.gains(rows).amax(1) + samples.roughness[rows])
-        rising = -margin < plan.outside_reach * patience * (margin - inside)
-        # A sample on which nothing was gained gets one random start, towards any class.
-        stuck = relative.isinf().all(1, keepdim=True) & (torch.arange(self.targets, device=rows.device) == 0)
-        wanted, first_restart = [torch.ones_like(rising[:, None]), reached + reach[:, None] >= 0], True
-        for round_ in plan.rounds:
-            ranks, within = slice(round_.first, round_.last), math.inf if round_.within is None else round_.within
-            if round_.start == "outside":
-                enters = (relative[:, 0] <= within * patience) | rising
-                wanted.append(enters[:, None] & (reached[:, ranks] > -torch.inf))
-            else:
-                enters = (relative < within * patience) | stuck if first_restart else relative < within * patience
-                wanted.append(enters[:, ranks, None].expand(-1, -1, self.method.steps(round_.repeats)).flatten(1))
-                first_restart = False
-        targets = torch.cat([torch.full_like(rows[:, None], -1), ranking, nearest.masked_fill(stuck, -1)], 1)
-        return targets, torch.cat(wanted, 1)
+    def _choose(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Samples, the columns that they begin now, and the target of each column."""
+        samples, runner, admission, stages = self.samples, self._runner, self._admission, self._admission.columns.stage
+        running, never = runner.running(), samples.stages
+        busy_with = torch.full_like(self.problem.key, never)
+        busy_with.scatter_reduce_(0, runner.pool["row"][:-1], runner.pool["stage"][:-1].where(running, never), "amin")
+        first_come = samples.urgency() * self._open * torch.where(busy_with == never, 1, _BUSY)
+        rows = first_come.argsort(descending=True, stable=True)[: 2 * runner.capacity]
+        busy_with = busy_with[rows]
+        owed, targets = admission.owed(rows, busy_with == never)
+        self._open[rows] &= ~admission.has_ended(rows, busy_with == never, owed)
+        due = owed & (stages <= stages.where(owed, never).amin(1).minimum(busy_with)[:, None])
+        chosen = _as_many_as(due, runner.capacity - running.sum())
+        if free := min(runner.planner.free_rows(runner.chunk_rows), runner.capacity):
+            # Most successes come in the first stages and steps, where going ahead would mostly be in vain.
+            waiting = owed & ~due & (stages >= FIRST_ROUND) & (busy_with < never)[:, None]
+            chosen |= _as_many_as(waiting, free - running.sum() - due.sum())
+        admission.begin(rows, chosen)
+        return rows, chosen, targets
 
     def _begin(self, rows: Tensor, chosen: Tensor, targets: Tensor, count: int, n_random: int) -> State:
         problem, method = self.problem, self.method
         place = first_true(chosen.flatten(), count)
-        sample, column = place // chosen.shape[1], place % chosen.shape[1]
-        stage, rank, entry, steps, tag = self._columns[column].unbind(1)
-        row, target = rows[sample], targets[sample, rank]
-        point, entry = problem.x[row], entry.masked_fill(target < 0, method.entry["any class"])
+        stage, _, entry, steps, tag, claim = self._admission.table[place % chosen.shape[1]].unbind(1)
+        row, target = rows[place // chosen.shape[1]], targets.flatten()[place]
+        point = choose(entry == method.entry["warm"], self.samples.best[row], problem.x[row])
+        entry = entry.masked_fill(target < 0, method.entry["any class"])
         if n_random:
             some = first_true(tag > 0, n_random)
             key = keys.fold(problem.key[row[some]], "restart", target[some], tag[some])
@@ -153,5 +116,11 @@ class Queue:
             is_warm = (stage == 0) & (size > 0)
             point = choose(is_warm, method.threat.project(point, point + delta * along(eps / size, point), eps), point)
             entry = entry.masked_fill(is_warm, method.entry["warm"])
-        waits = (stage == 1) & (rank > self.schedule.likely_targets)
-        return method.begin(row, target, point, entry, steps, column.where(~waits, -column))
+        state, admission = method.begin(row, target, point, entry, steps), self._admission
+        known = {"roughness": admission.roughness[row], "caution": admission.caution[row]}
+        return state | known | {"stage": stage, "claim": claim.to(state["claim"])}
+
+
+def _as_many_as(mask: Tensor, count: Tensor) -> Tensor:
+    """The first `count` true entries of `mask`."""
+    return mask & (mask.flatten().cumsum(0).view_as(mask) <= count)

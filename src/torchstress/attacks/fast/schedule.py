@@ -2,10 +2,16 @@
 
 A sample's *relative margin* is the margin that it still has, as a multiple of what the search has gained on it: 0 at
 the boundary, 1 half-way there. The rules read nothing else, so the scale of the logits does not matter.
+
+Its *nonlinearity* is how far the first trajectory strayed from what a linear model would have done: the gain beyond
+the first gradient's promise, plus the Frank-Wolfe gap that was left after a full step.
 """
 
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Literal
+
+FIRST_ROUND = 3
+"""The stages before it: any class, the likely targets, and the others."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,13 @@ class Schedule:
     targeted_steps: int = 24
     targets: int = 9
     likely_targets: int = 2
-    """These get slots first, so that a success of theirs spares the others."""
+    """These go first, so that a success of theirs spares the others."""
     target_reach: float = 8.0
     """A class is a target if this multiple of the largest gain on any class would carry it over the boundary."""
     rounds: tuple[Round, ...] = (Round("outside", 0.3, last=1), Round("outside", 0.0, 1, 3), *_RESTARTS)
     outside_radius: float = 4.0
     outside_steps: int = 6
-    outside_reach: float = 10.0
+    outside_reach: float = 6.0
     """A sample also comes from outside if this multiple of what that has gained on it would carry it over."""
 
     # A step.
@@ -67,6 +73,7 @@ class Schedule:
     # The gain bound: a generous guess at what further steps can add. On recorded trajectories (ReLU networks and a
     # transformer, Linf and L2) it gives up about 1 in 300 of those that would have succeeded.
     first_gap: float = 5.0
+    """Before the first step nothing is known of how a class's margin curves."""
     gap: float = 1.5
     """Times the Frank-Wolfe gap: what the steps would add on a linear model. It stays large on a rough landscape."""
     steps_of_full_gap: int = 6
@@ -76,6 +83,11 @@ class Schedule:
     """Times the last step's rise, which may well be repeated."""
     surprise: float = 3.0
     """Times the rise beyond the last gap, which shows a margin that curves upwards, as it does in transformers."""
+    least_caution: float = 0.25
+    """Scales `gap`, `plateau` and each round's `within` where the model is linear around a sample.
+
+    The scale rises by the sample's nonlinearity as a fraction of its gain, up to 1.
+    """
 
     # The black-box check.
     close: float = 0.05
@@ -117,6 +129,8 @@ _SPARSE = Schedule(
         Round("random", 0.03, steps=60, repeats=2),
     ),
     outside_radius=3.0,
+    outside_reach=10.0,
+    least_caution=1.0,
     momentum=0.8,
     step_decay=0.5,
     gap=2.0,
@@ -132,6 +146,7 @@ SCHEDULES = {
     # A relative margin says little in L2, where a model trained in Linf hides its weakest directions from the gradient.
     "L2": Schedule(
         steps_per_survivor=50,
+        least_caution=1.0,
         rounds=(
             Round("outside", None, last=1),
             Round("outside", 0.3, 1, 3),

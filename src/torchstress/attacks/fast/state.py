@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchstress.attacks.fast.schedule import FIRST_ROUND
 from torchstress.attacks.problem import Problem
+from torchstress.core.rows import choose
 from torchstress.tasks.classification import Classification
 
 _UNKNOWN = 0.1
@@ -16,15 +18,19 @@ class SampleState:
     for the writes that must not count, which saves masking them.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, targets: int, rounds: int) -> None:
         assert isinstance(problem.task, Classification)
         self.spare = len(problem)
         self.clean = problem.task.margins(problem.logits, problem.y)
         self._reached = _with_spare(self.clean)
         self._margin = self._reached.amax(1)
         self._points = _with_spare(problem.x)
-        self._roughness = torch.zeros_like(self._margin)
-        self._gradient_size = torch.zeros_like(self._margin)
+        self._gradients = self.clean.new_zeros(self.spare + 1, 3)  # their size, the roughness and the linear gain
+        self.stages, self.targets = FIRST_ROUND + rounds, min(targets, self.clean.shape[1])
+        self.ranking = problem.key.new_zeros(self.spare + 1, self.targets)
+        """The classes that each sample's trajectories aim at."""
+        # What each stage has reached for those classes, since a round must not see a later one's.
+        self._by_stage = self.clean.new_zeros(self.spare + 1, self.stages, self.targets)
 
     @property
     def best(self) -> Tensor:
@@ -47,20 +53,37 @@ class SampleState:
     @property
     def roughness(self) -> Tensor:
         """The largest Frank-Wolfe gap after a full step: little on a smooth model, much on a masked one."""
-        return self._roughness[:-1]
+        return self._gradients[:-1, 1]
 
     @property
     def gradient_size(self) -> Tensor:
         """The largest seen: 0 if there never was a gradient, infinite if one was not finite."""
-        return self._gradient_size[:-1]
+        return self._gradients[:-1, 0]
 
     def gains(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """How far each class's margin has risen `[N, classes]`."""
         return (self.reached[rows] - self.clean[rows]).nan_to_num(0.0, 0.0, 0.0)
 
+    def nonlinearity(self, rows: Tensor, gain: Tensor) -> Tensor:
+        """After the first trajectory: how far, as a margin, its `gain` strayed from its first gradient's promise."""
+        _, roughness, promised = self._gradients[rows].unbind(1)
+        beyond = gain - promised
+        return roughness.maximum(-beyond) + beyond.clamp_min(0)
+
     def relative_margins(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """The margin still missing for each class, as a multiple of that gained; infinite if nothing was gained."""
-        return (self.reached[rows].abs() / self.gains(rows)).nan_to_num(0.0, torch.inf)
+        return relative_margins(self.reached[rows], self.clean[rows])
+
+    def rank_targets(self, rows: Tensor, afresh: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's targets, and the margins `[rows, rounds, targets]` that they had reached before each round.
+
+        Samples that are marked `afresh` are ranked by their margins of now, which then stand for all stages so far.
+        """
+        reached, ranking = (part[:, : self.targets] for part in self.reached[rows].sort(descending=True, stable=True))
+        self.ranking[rows] = ranking = choose(afresh, ranking, self.ranking[rows])
+        self._by_stage[rows] = by_stage = choose(
+            afresh, reached[:, None].expand(-1, self.stages, -1), self._by_stage[rows]
+        )
+        return ranking, by_stage[:, FIRST_ROUND - 1 : -1].cummax(1).values
 
     def urgency(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Above 0, and higher for close calls, whose many stages then run beside the other samples' few.
@@ -69,14 +92,17 @@ class SampleState:
         """
         return 1 / (self.relative_margins(rows).amin(1).nan_to_num(posinf=_UNKNOWN) + 1e-3)
 
-    def record(self, rows: Tensor, points: Tensor, margins: Tensor, fooled: Tensor, claim: Tensor) -> None:
+    def record(
+        self, rows: Tensor, stage: Tensor, points: Tensor, margins: Tensor, fooled: Tensor, claim: Tensor
+    ) -> None:
         """Note the `margins` at `points`, several of which may belong to one sample.
 
         Of a sample's successes, that with the highest `claim` is kept, whichever came first.
         """
-        self._reached.scatter_reduce_(
-            0, rows[:, None].expand_as(margins), margins.nan_to_num(0.0, 0.0, -torch.inf), "amax"
-        )
+        finite = margins.nan_to_num(0.0, 0.0, -torch.inf)
+        self._reached.scatter_reduce_(0, rows[:, None].expand_as(finite), finite, "amax")
+        ranked, cell = finite.gather(1, self.ranking.index_select(0, rows)), stage.add(rows, alpha=self.stages)
+        self._by_stage.flatten(0, 1).scatter_reduce_(0, cell[:, None].expand_as(ranked), ranked, "amax")
         margin = claim.where(fooled, margins.amax(1).clamp_max(0))
         better = margin > self._margin[rows]
         self._margin.scatter_reduce_(0, rows, margin, "amax")
@@ -85,13 +111,20 @@ class SampleState:
         highest = torch.ones_like(self._margin).scatter_reduce_(0, rows, claim, "amax")
         self._points.index_copy_(0, rows.masked_fill(claim < highest[rows], self.spare), points)
 
-    def note_gradients(self, rows: Tensor, size: Tensor, roughness: Tensor) -> None:
-        self._gradient_size.scatter_reduce_(0, rows, size.nan_to_num(torch.inf, torch.inf), "amax")
-        self._roughness.scatter_reduce_(0, rows, roughness, "amax")
+    def note_gradients(self, rows: Tensor, notes: Tensor) -> None:
+        """`notes` `[B, 3]` are a gradient's size, and its gap where that shows roughness and at the clean input."""
+        self._gradients.scatter_reduce_(
+            0, rows[:, None].expand_as(notes), notes.nan_to_num(torch.inf, torch.inf), "amax"
+        )
 
     def adopt(self, rows: Tensor, other: "SampleState") -> None:
         """Take over the outcome of another search of `rows`."""
         self.best[rows], self.margin[rows], self.gradient_size[rows] = other.best, other.margin, other.gradient_size
+
+
+def relative_margins(reached: Tensor, clean: Tensor) -> Tensor:
+    """The margin still missing for each class, as a multiple of that gained; infinite if nothing was gained."""
+    return (reached.abs() / (reached - clean).nan_to_num(0.0, 0.0, 0.0)).nan_to_num(0.0, torch.inf)
 
 
 def _with_spare(values: Tensor) -> Tensor:

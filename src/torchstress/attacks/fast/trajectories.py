@@ -14,11 +14,9 @@ from torchstress.core.rows import along, choose
 from torchstress.core.threat import Threat
 from torchstress.tasks.classification import Classification
 
-_TINY, _LATER = 1e-30, 0.01
+_TINY = 1e-30
 _TO_THE_EDGE = 1e3
 """A step of so many radii lands where a linear model is highest, from wherever it starts."""
-_FIRST_CLAIM = 2.0**24
-"""Whole numbers up to this are exact in float32."""
 
 
 class _Rule(NamedTuple):
@@ -31,10 +29,12 @@ class _Rule(NamedTuple):
     outside: float = 0.0
     """The point is beyond eps, so its outputs do not count."""
     shows_roughness: float = 0.0
+    shows_promise: float = 0.0
     gap: float = 0.0
     plateau: float = 0.0
     surprise: float = 0.0
     rise: float = 0.0
+    first_gap: float = 0.0
     roughness: float = 0.0
     slack: float = 0.0
 
@@ -44,20 +44,24 @@ class Trajectories(Method):
 
     Trajectories of every stage share a batch: each one's step counter points into a table of rules, at a place that
     `entry` gives for its kind. It ends when `patience` times its gain bound falls short of the boundary, or when its
-    sample is fooled at an earlier step of another trajectory.
+    sample has a success of a higher *claim*: one at an earlier stage or step.
     """
+
+    FIRST_CLAIM = 2**24
+    """Whole numbers up to this are exact in float32."""
 
     def __init__(self, problem: Problem, schedule: Schedule, patience: float) -> None:
         assert isinstance(problem.task, Classification)
         self.problem, self.task, self.threat, self.schedule = problem, problem.task, problem.threat, schedule
-        self.patience, self.samples = patience, SampleState(problem)
+        self.patience = patience
+        self.samples = SampleState(problem, self.steps(schedule.targets), len(schedule.rounds))
         counts = (schedule.untargeted_steps, schedule.targeted_steps, *(stage.steps for stage in schedule.rounds))
         longest = max(self.steps(max(counts)), schedule.steps_after_queries) + 2
         warm = self._rules(schedule.warm_step, longest)
         targeted = self._rules(0, longest)
         kinds = {
             # The first gradient of a masked model says nothing, and an untargeted trajectory is the first to find out.
-            "any class": [targeted[0]._replace(slack=math.inf), *targeted[1:]],
+            "any class": [targeted[0]._replace(slack=math.inf, shows_promise=1.0), *targeted[1:]],
             "one class": targeted,
             "warm": warm,
             "outside": [*self._outside_rules(spread=False), *warm],
@@ -69,7 +73,8 @@ class Trajectories(Method):
             self.entry[kind] = len(rules)
             rules += own
         self._table = problem.x.new_tensor(rules)
-        self._claim_step = _FIRST_CLAIM // (3 * max(map(len, kinds.values())))
+        self.claim_step = self.samples.targets * self.steps(max(stage.repeats for stage in schedule.rounds))
+        """The most trajectories that a sample has in one stage."""
 
     def steps(self, count: int) -> int:
         return math.ceil(count * self.patience)
@@ -80,7 +85,7 @@ class Trajectories(Method):
 
     def _rules(self, first: int, count: int) -> list[_Rule]:
         plan, patience = self.schedule, self.patience
-        rules = [] if first else [_Rule(_TO_THE_EDGE, 0.0, gap=patience * plan.first_gap, roughness=patience)]
+        rules = [] if first else [_Rule(_TO_THE_EDGE, 0.0, first_gap=patience * plan.first_gap, roughness=patience)]
         for step in range(max(first, 1), first + count):
             rules.append(
                 _Rule(
@@ -108,17 +113,15 @@ class Trajectories(Method):
             rules.append(_Rule(size, momentum, radius, spread and not step, outside=1.0, slack=math.inf))
         return rules
 
-    def begin(self, row: Tensor, target: Tensor, point: Tensor, entry: Tensor, steps: Tensor, rank: Tensor) -> State:
-        """New trajectories. A `target` of -1 is any class, and `rank` tells those of one sample apart.
-
-        One of negative rank waits for the others: it gets a slot after them, and any success of theirs comes first.
-        """
+    def begin(self, row: Tensor, target: Tensor, point: Tensor, entry: Tensor, steps: Tensor) -> State:
+        """New trajectories of the first stage. A `target` of -1 is any class."""
         clean = self.samples.clean[row]
         is_aim = (torch.arange(clean.shape[1], device=row.device) == target[:, None]) | (target[:, None] < 0)
         aim = torch.zeros_like(clean).masked_fill_(~is_aim, -torch.inf)
         clean = (clean + aim).amax(1)
         return {
             "row": row,
+            "stage": torch.zeros_like(row),
             "step": entry,
             "left": steps + 1,  # the last point is scored too
             "point": point,
@@ -127,9 +130,10 @@ class Trajectories(Method):
             "clean": clean,
             "top": clean,
             "foreseen": torch.zeros_like(clean),
-            "roughness": self.samples.roughness[row],
-            "urgency": self.samples.urgency(row) * torch.where(rank < 0, _LATER, 1.0),
-            "claim": (_FIRST_CLAIM - rank.abs() - (rank < 0) * _FIRST_CLAIM / 2).to(clean.dtype),
+            "roughness": torch.zeros_like(clean),
+            "caution": torch.ones_like(clean),
+            "urgency": self.samples.urgency(row),
+            "claim": torch.full_like(clean, self.FIRST_CLAIM),
         }
 
     def objective(self, state: State, outputs: Tensor) -> tuple[Tensor, ...]:
@@ -154,8 +158,8 @@ class Trajectories(Method):
         gap = furthest.sub_(point).mul_(gradient).flatten(1).sum(1).clamp_min(0).to(dtype)
         outside = rule.outside > 0
         top = state["top"].where(outside, state["top"].maximum(highest))
-        bound = torch.addcmul(top + rule.slack, rule.gap, gap)
-        bound.addcmul_(rule.plateau, top - state["clean"]).addcmul_(rule.rise, top - state["top"])
+        bound = (rule.gap * gap).addcmul_(rule.plateau, top - state["clean"]).mul_(state["caution"]).add_(rule.slack)
+        bound.add_(top).addcmul_(rule.first_gap, gap).addcmul_(rule.rise, top - state["top"])
         bound.addcmul_(rule.surprise, (top - state["foreseen"]).clamp_min(0))
         bound.addcmul_(rule.roughness, state["roughness"])
         if not (threat.ball.is_box or threat.ball.is_sparse):
@@ -169,13 +173,12 @@ class Trajectories(Method):
             "velocity": velocity,
             "top": top,
             "foreseen": (top + gap).masked_fill_(outside, 0),
-            "claim": state["claim"] - self._claim_step,
+            "claim": state["claim"] - self.claim_step,
             "done": ~(bound >= 0),
             "outside": outside,
             "margins": margins,
             "fooled": fooled,
-            "gradient_size": size.to(dtype),
-            "gap": (gap * rule.shows_roughness).to(dtype),
+            "notes": torch.stack([size, gap * rule.shows_roughness, gap * rule.shows_promise], 1).to(dtype),
         }
 
     def priority(self, pool: State) -> Tensor:
@@ -183,8 +186,8 @@ class Trajectories(Method):
 
     def record(self, state: State, changes: State) -> None:
         rows = state["row"].masked_fill((state["left"] == 0) | changes["outside"], self.samples.spare)
-        self.samples.record(rows, state["point"], changes["margins"], changes["fooled"], state["claim"])
-        self.samples.note_gradients(rows, changes["gradient_size"], changes["gap"])
+        self.samples.record(rows, state["stage"], state["point"], changes["margins"], changes["fooled"], state["claim"])
+        self.samples.note_gradients(rows, changes["notes"])
 
     def cancel(self, pool: State) -> None:
         pool["left"].masked_fill_(pool["claim"] < self.samples.margin.index_select(0, pool["row"]), 0)

@@ -1,12 +1,9 @@
 """Runs any number of searches through full batches."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from torchstress.attacks.search.batching import batching_for
-from torchstress.attacks.search.graphs import StepGraphs
+from torchstress.attacks.search.batching import Burst, Counts, Planner, batching_for
 from torchstress.attacks.search.step import Method, State, step, take
 from torchstress.runtime.engine import Engine
 
@@ -21,18 +18,35 @@ class Runner:
     def __init__(self, engine: Engine, method: Method, searches: State, row_elements: int, capacity: int = 0) -> None:
         self.engine, self.method, self.row_elements = engine, method, row_elements
         count, device = len(searches["left"]), searches["left"].device
-        self.batching = batching_for(device)
+        self.planner = _planner(engine, device, row_elements)
         self.capacity = max(count, capacity)
         # Padding needs entries too. Each begins as a copy of a real search, so that the model sees valid input.
-        entries = torch.arange(max(self.capacity, self._size(self.capacity)) + 1, device=device)
+        entries = torch.arange(max(self.capacity, self.size(self.capacity)) + 1, device=device)
         self.pool = take(searches, entries.clamp_max(count - 1))
         self.pool["left"][count:].zero_()
         self.gradients = True
-        self._graphs = StepGraphs(engine) if self.batching.graphs else None
 
     def running(self) -> Tensor:
         """The mask of the pool's entries that have steps left."""
         return self.pool["left"][:-1] > 0
+
+    def size(self, running: int) -> int:
+        """The rows of a batch for so many searches."""
+        return self.planner.size(running, self.chunk_rows)
+
+    @property
+    def chunk_rows(self) -> int:
+        """Searches without gradients keep to the same sizes, so that there are few in all."""
+        return self.engine.chunk_rows(self.row_elements, grad=True)
+
+    def look(self, *others: Tensor) -> tuple[Counts, list[int]]:
+        """Wait for the device, and read the pool's counts together with the caller's."""
+        left = self.pool["left"][:-1]
+        running, most_left, all_left, *read = torch.stack(
+            [left.count_nonzero(), left.amax(), left.sum(), *others]
+        ).tolist()
+        self.planner.learn(counts := Counts(running, most_left, all_left))
+        return counts, read
 
     def add(self, searches: State) -> None:
         """Put `searches` in the place of finished ones, of which there must be enough."""
@@ -40,42 +54,48 @@ class Runner:
         for name, values in searches.items():
             self.pool[name].index_copy_(0, places, values)
 
-    def advance(self, running: int, most_left: int) -> None:
-        """Take a burst of steps. The counts are those of the pool, which the caller has read with its own."""
-        size = self._size(running)
-        for _ in range(min(self.batching.burst, most_left * -(-running // size))):
-            if self._graphs is None or not self.gradients:
-                self._commit(*self._compute(size))
-            else:
-                self._graphs.step(size, partial(self._compute, size), self._commit)
-            if not self.batching.fixed and not (size := self._size(int(self.running().sum()))):
-                return
+    def advance(self, counts: Counts) -> Burst:
+        """Take a burst of steps. `counts` are those of the pool, with what was added since the last look."""
+        burst = self.planner.plan(counts, self.chunk_rows, looks_ahead=self.method.looks_ahead)
+        searches = burst.searches
+        for _ in range(burst.steps):
+            self._step(searches, burst.ahead)
+            if not self.planner.batching.fixed and not (searches := self.size(int(self.running().sum()))):
+                break
+        return burst
 
     def finish(self) -> None:
-        while True:
-            running, most_left = torch.stack([self.running().sum(), self.pool["left"][:-1].amax()]).tolist()
-            if not running:
-                return
-            self.advance(running, most_left)
+        while (counts := self.look()[0]).running:
+            self.advance(counts)
 
-    def _size(self, running: int) -> int:
-        # Searches without gradients keep to the same sizes, so that there are six in all.
-        return self.batching.size(running, self.engine.chunk_rows(self.row_elements, grad=True))
-
-    def _compute(self, size: int) -> tuple[State, State]:
-        entries = self.method.priority(self.pool)[:-1].argsort(descending=True, stable=True)[:size]
-        state = take(self.pool, entries)
+    def _step(self, searches: int, ahead: int) -> None:
+        entries = self.method.priority(self.pool)[:-1].argsort(descending=True, stable=True)[:searches]
+        state = take(self.pool, entries) if ahead == 1 else self._coming_steps(entries, ahead)
         changes = step(self.engine, self.method, state, gradients=self.gradients)
         changes["left"] = (state["left"] - 1).masked_fill_(changes["done"], 0)
-        return state | {"entry": entries}, changes
-
-    def _commit(self, state: State, changes: State) -> None:
-        entries = state["entry"].masked_fill(state["left"] == 0, len(self.pool["left"]) - 1)
+        if ahead > 1:
+            # A step is what it would have been in its turn, as long as none before it has moved the search.
+            stops = changes["moved"].view(-1, ahead).clone()
+            stops[:, -1].fill_(True)
+            slots = stops.byte().argmax(1) + ahead * torch.arange(len(entries), device=entries.device)
+            state, changes = take(state, slots), take(changes, slots)
+        entries = entries.masked_fill(state["left"] == 0, len(self.pool["left"]) - 1)
         for name, values in self.pool.items():
             if name in changes:
                 values.index_copy_(0, entries, changes[name])
         self.method.record(state, changes)
         self.method.cancel(self.pool)
+
+    def _coming_steps(self, entries: Tensor, count: int) -> State:
+        """Each search as it will stand at each of its next `count` steps, if none of them moves it."""
+        slots = torch.arange(len(entries) * count, device=entries.device)
+        state = take(self.pool, entries[slots // count])
+        later = (slots % count).minimum(state["left"] - 1).clamp_min(0)
+        return state | {"step": state["step"] + later, "left": state["left"] - later}
+
+
+def _planner(engine: Engine, device: torch.device, row_elements: int) -> Planner:
+    return Planner(batching_for(device), engine.call_rows(row_elements))
 
 
 def run(
@@ -87,24 +107,38 @@ def run(
     `row_elements` is the size of the model's input, where that is not the state's "point".
     """
     x = state["point"]
-    counter = torch.zeros(len(x), dtype=torch.long, device=x.device)
+    count, row_elements = len(x), row_elements or x.shape[1:].numel()
+    counter = torch.zeros(count, dtype=torch.long, device=x.device)
     state = {**state, "step": counter, "left": counter + steps, "done": counter.bool()}
 
     def stepped(state: State, *, gradients: bool) -> State:
         changes = step(engine, method, state, gradients=gradients)
         return {name: changes.get(name, values) for name, values in state.items()}
 
-    if not early_stop:
-        for _ in range(steps):
-            state = stepped(state, gradients=True)
-        return stepped(state, gradients=False) if method.scores_last_point else state
-    runner = Runner(engine, method, state, row_elements or x.shape[1:].numel())
+    # Searches that make up one batch need no pool until the first of them ends.
+    ended = 0
+    if not early_stop or _are_one_batch(engine, method, x.device, count, row_elements):
+        while steps and not ended:
+            state, steps = stepped(state, gradients=True), steps - 1
+            ended = int(state["done"].sum()) if early_stop else 0
+        if ended == count or not (ended or method.scores_last_point):
+            return state
+        if not ended:
+            return stepped(state, gradients=False)
+        state["left"] = ~state["done"] * steps
+    runner = Runner(engine, method, state, row_elements)
     runner.finish()
     if method.scores_last_point:
         runner.gradients = False
-        runner.pool["left"][: len(x)] = ~runner.pool["done"][: len(x)]
+        runner.pool["left"][:count] = ~runner.pool["done"][:count]
         runner.finish()
-    return take(runner.pool, slice(len(x)))
+    return take(runner.pool, slice(count))
+
+
+def _are_one_batch(engine: Engine, method: Method, device: torch.device, count: int, row_elements: int) -> bool:
+    planner = _planner(engine, device, row_elements)
+    fills_slots = planner.batching.fixed and method.looks_ahead
+    return not fills_slots and planner.size(count, engine.chunk_rows(row_elements, grad=True)) == count
 
 
 def first_true(mask: Tensor, count: int) -> Tensor:

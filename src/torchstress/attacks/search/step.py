@@ -18,6 +18,11 @@ class Method:
     takes_gradients: bool = True
     scores_last_point: bool = False
     """Whether the point that the last step reached gets a forward pass, for which `update` has no gradient."""
+    looks_ahead: bool = False
+    """Whether most steps change nothing but the counter, so that the next ones can be tried in the same call.
+
+    `update` then marks the searches that a step has "moved".
+    """
 
     def prepare(self, state: State) -> State:
         """The model's "input", and whatever else `update` needs again."""
@@ -44,7 +49,7 @@ class Method:
 
 def step(engine: Engine, method: Method, state: State, *, gradients: bool = True) -> State:
     """The changes that one step makes to `state`, which stays as it is."""
-    state = state | method.prepare(state)
+    state, engine = state | method.prepare(state), engine.for_steps()
     x = state["input"]
 
     def objective(outputs: Tensor, rows: slice) -> tuple[Tensor, ...]:

@@ -18,8 +18,8 @@ from torchstress.runtime.device.transfer import PIXELS
 
 Measured = SweepResult | EvaluationResult
 CLEAN = "clean"
-# These change which draw an attack makes, not how strong it is.
-_INCIDENTAL = ("seed", "batch_size")
+# These change which draw an attack makes and what it costs, not how strong it is. A release may tune a schedule.
+_INCIDENTAL = ("seed", "batch_size", "cuda_graph", "schedule")
 
 
 @dataclass(frozen=True)

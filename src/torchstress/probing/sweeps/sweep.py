@@ -42,6 +42,7 @@ def sweep(
     verbose: bool = False,
     budget: Budget | None = None,
     confirm: bool = False,
+    cuda_graph: bool = False,
 ) -> SweepResult:
     """Measure `model` under every transform at every intensity.
 
@@ -73,6 +74,7 @@ def sweep(
         verbose: Whether to print an estimate and a progress bar.
         budget: A limit on the estimated time and cost. By default there is none.
         confirm: Run even above the budget.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
 
     Returns:
         The per-sample results `[transform, intensity, N]`, and their metrics.
@@ -92,6 +94,7 @@ def sweep(
         verbose=verbose,
         budget=budget,
         confirm=confirm,
+        cuda_graph=cuda_graph,
     )
     with torch.inference_mode(False), Progress() as progress:
         plan = SweepPlan(

@@ -68,6 +68,7 @@ def worst_case(
     verbose: bool = False,
     budget: Budget | None = None,
     confirm: bool = False,
+    cuda_graph: bool = False,
 ) -> WorstCaseResult:
     """Search each sample's worst intensities for a chain of transforms.
 
@@ -96,6 +97,7 @@ def worst_case(
         verbose: Whether to print an estimate and a progress bar.
         budget: A limit on the estimated time and cost. By default there is none.
         confirm: Run even above the budget.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
 
     Returns:
         Whether each sample stayed right, and the intensities `[N, transform]` that fooled the model or came closest.
@@ -116,6 +118,7 @@ def worst_case(
         verbose=verbose,
         budget=budget,
         confirm=confirm,
+        cuda_graph=cuda_graph,
     )
     names, chain = _as_chain(transforms)
     low, high = _as_limits(limits, names)

@@ -28,6 +28,9 @@ _LIVE_ACTIVATIONS = 6
 _TRANSFORM_BYTES_PER_ELEMENT = 96
 _LARGEST_ACTIVATION = 2**31  # bytes; larger ones gain no speed, and some kernels have 32-bit indices
 _ASSUMED_BYTES_PER_ELEMENT = {False: 512, True: 2048}
+# On paper, an A100 gets through these many bytes of activations, and back, in the few milliseconds that it takes to
+# launch a pass. Larger models have more layers to launch, and the smallest are not worth more padding.
+_BYTES_PER_CALL, _CALL_ROWS = 2**28, (8, 64)
 # Besides plain lack of memory: cuDNN with no room for its workspace, and kernels with 32-bit indices.
 _TOO_LARGE = (
     "out of memory",
@@ -159,6 +162,11 @@ def rows_on_card(memory: int, footprint: Footprint | None, row_elements: int, *,
         rows = int(_USABLE * (memory - footprint.fixed)) // (per_row + grad * footprint.saved)
         rows = min(rows, _LARGEST_ACTIVATION // footprint.largest)
     return min(MAX_ROWS, rows - rows % 8 if rows > 16 else rows)  # tensor cores work on multiples of 8
+
+
+def rows_per_call(footprint: Footprint | None, row_elements: int) -> int:
+    saved = footprint.saved if footprint else _ASSUMED_BYTES_PER_ELEMENT[True] * row_elements
+    return min(max(_BYTES_PER_CALL // saved, _CALL_ROWS[0]), _CALL_ROWS[1])
 
 
 def rows_in_cache(footprint: Footprint | None, row_elements: int, *, grad: bool) -> int:

@@ -1,0 +1,122 @@
+"""Which trajectories each sample of `fast` is owed.
+
+A *column* is one trajectory that a sample may get: a stage, a target's rank and a repeat. Stage 0 aims at any class,
+stages 1 and 2 at the likely and the other classes within reach, and the rest are the schedule's rounds.
+
+A round admits a sample by what the stages before it have reached, and more steps of those can only admit it sooner.
+So a column may begin while earlier stages still run, and no verdict depends on when it does.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchstress.attacks.fast.schedule import FIRST_ROUND
+from torchstress.attacks.fast.state import relative_margins
+from torchstress.attacks.fast.trajectories import Trajectories
+from torchstress.core.rows import choose
+
+_ANY_CLASS, _TARGETS, _ROUNDS = range(3)
+
+
+class Column(NamedTuple):
+    """Numbers for one column, or tensors for several."""
+
+    stage: Any
+    rank: Any
+    """Of its target."""
+    entry: Any
+    """Where its rules begin."""
+    steps: Any
+    tag: Any = 0
+    """Tells random starts apart; 0 for any other start."""
+    claim: Any = 0
+    """That of a success at its first step."""
+
+
+def _list_columns(method: Trajectories) -> list[Column]:
+    plan, entry, steps, ranks = method.schedule, method.entry, method.steps, range(method.samples.targets)
+    stages = [[Column(0, 0, entry["any class"], steps(plan.untargeted_steps))]]
+    for stage, some in enumerate((ranks[: plan.likely_targets], ranks[plan.likely_targets :]), 1):
+        # The first trajectory has mostly climbed towards the likeliest class, so that one goes on from there.
+        kinds = [(rank, entry["one class" if rank else "warm"]) for rank in some]
+        stages.append([Column(stage, rank, kind, steps(plan.targeted_steps)) for rank, kind in kinds])
+    for stage, round_ in enumerate(plan.rounds, FIRST_ROUND):
+        if round_.start == "outside":
+            kind, tags = "outside, spread" if round_.spread else "outside", [0]
+            length = plan.outside_steps + steps(round_.steps)
+        else:
+            kind, length = "one class", steps(round_.steps)
+            tags = [stage + repeat * len(plan.rounds) for repeat in range(steps(round_.repeats))]
+        some = ranks[round_.first : round_.last]
+        stages.append([Column(stage, rank, entry[kind], length, tag) for rank in some for tag in tags])
+    # Of a sample's successes, that of the earliest stage is kept; within it, that of the earliest step and column.
+    columns, claim = [], method.FIRST_CLAIM
+    for own in filter(None, stages):
+        columns += [column._replace(claim=claim - place) for place, column in enumerate(own)]
+        claim -= (own[0].steps + 1) * method.claim_step
+    return columns
+
+
+class Admission:
+    """Keeps each sample's account of columns. No method reads a value on the host."""
+
+    def __init__(self, method: Trajectories) -> None:
+        self.samples, self.schedule, self.patience = method.samples, method.schedule, method.patience
+        margin, targets, rounds = self.samples.margin, self.samples.targets, self.schedule.rounds
+        self.table = self.samples.ranking.new_tensor(_list_columns(method))
+        self.columns = Column(*self.table.unbind(1))
+        self.is_random = self.columns.tag > 0
+        self.roughness, self.caution = torch.zeros_like(margin), torch.ones_like(margin)
+        """What each sample's next trajectories go by, as it stood when its targets were last ranked."""
+        self._phase = self.table.new_zeros(len(margin))
+        self._begun = self.table.new_zeros(len(margin), len(self.table), dtype=torch.bool)
+        self._in_reach = self._begun[:, :targets].clone()
+        # The rest is about the columns of the rounds.
+        self._later = slice(1 + targets, None)
+        self._round, self._rank = self.columns.stage[self._later] - FIRST_ROUND, self.columns.rank[self._later]
+        limits = [math.inf if round_.within is None else round_.within * self.patience for round_ in rounds]
+        self._within = margin.new_tensor(limits)[self._round]
+        first_restart = next(place for place, round_ in enumerate(rounds) if round_.start == "random")
+        self._if_stuck = (self.columns.stage == FIRST_ROUND + first_restart) & (self.columns.rank == 0)
+
+    def owed(self, rows: Tensor, idle: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns `[rows, columns]` that are admitted and have not begun, and their targets; -1 for any class.
+
+        `idle` marks the samples that have no trajectory running.
+        """
+        samples, begun, phase, in_reach = self.samples, self._begun[rows], self._phase[rows], self._in_reach[rows]
+        pauses = idle & begun[:, 0] & (begun[:, 1 : self._later.start] == in_reach).all(1) & (phase < _ROUNDS)
+        ranking, seen = samples.rank_targets(rows, pauses)
+        decides, gain, roughness = pauses & (phase == _ANY_CLASS), samples.gains(rows).amax(1), samples.roughness[rows]
+        caution = (self.schedule.least_caution + samples.nonlinearity(rows, gain) / gain).nan_to_num(1.0).clamp_max(1)
+        reach = self.patience * (self.schedule.target_reach * gain + roughness)
+        self.roughness[rows] = roughness.where(pauses, self.roughness[rows])
+        self.caution[rows] = caution = caution.where(decides, self.caution[rows])
+        self._in_reach[rows] = in_reach = choose(decides, seen[:, 0] + reach[:, None] >= 0, in_reach)
+        self._phase[rows] = phase = phase.masked_fill(pauses, _ROUNDS).masked_fill(decides & in_reach.any(1), _TARGETS)
+
+        relative = relative_margins(seen, samples.clean[rows].gather(1, ranking)[:, None]) / caution[:, None, None]
+        # A sample on which nothing was gained gets one random start, towards any class.
+        stuck = relative[:, 0].isinf().all(1, keepdim=True) & self._if_stuck
+        in_rounds = (self._admitted(seen, relative) | stuck[:, self._later]) & (phase == _ROUNDS)[:, None]
+        admitted = torch.cat([torch.ones_like(begun[:, :1]), in_reach, in_rounds], 1)
+        could_lead = self.columns.claim > samples.margin[rows, None]
+        targets = ranking[:, self.columns.rank].masked_fill(stuck | (self.columns.stage == 0), -1)
+        return admitted & ~begun & could_lead, targets
+
+    def _admitted(self, seen: Tensor, relative: Tensor) -> Tensor:
+        """`seen` and `relative` are the margins `[rows, rounds, targets]` before each round."""
+        margin, round_, rank = seen.amax(2), self._round, self._rank
+        rising = -margin < self.schedule.outside_reach * self.patience * (margin - margin[:, :1])
+        outside = ((relative.amin(2)[:, round_] <= self._within) | rising[:, round_]) & seen[:, 0, rank].isfinite()
+        return torch.where(self.is_random[self._later], relative[:, round_, rank] < self._within, outside)
+
+    def has_ended(self, rows: Tensor, idle: Tensor, owed: Tensor) -> Tensor:
+        """Whether nothing more can come to each sample."""
+        return idle & ~owed.any(1) & ((self._phase[rows] == _ROUNDS) | self.samples.fooled[rows])
+
+    def begin(self, rows: Tensor, chosen: Tensor) -> None:
+        self._begun[rows] |= chosen
