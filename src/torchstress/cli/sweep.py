@@ -48,6 +48,7 @@ def add_grid_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--norm", default="Linf", help="Linf (default), L2, L1, L0 (pixels) or L0-values")
     group.add_argument("--effort", type=options.number, help="more makes the fast attack stronger and slower")
     group.add_argument("--steps", type=options.positive, metavar="N", help="the steps of the pgd attack (default: 20)")
+    group.add_argument("--cuda-graph", action="store_true", help="replay the attack's small batches as CUDA graphs")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -105,6 +106,7 @@ def measure(args: argparse.Namespace, loaded: dict[str, LoadedModel]) -> Composi
         attack=attack,
         severities=severities,
         task=task,
+        cuda_graph=args.cuda_graph,
         **options.run_settings(args),
     ).run(confirm=args.confirm)
     for name, sweep in results.sweeps.items():

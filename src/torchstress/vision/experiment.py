@@ -50,6 +50,7 @@ class CompositionalExperiment:
         budget: Above it `run` needs `confirm=True`. By default one hour or $5.
         shard_size: Samples per shard.
         distributed: Whether to share the work with the other processes. By default, only under `torchrun`.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
     """
 
     def __init__(
@@ -74,10 +75,13 @@ class CompositionalExperiment:
         budget: Budget | None = None,
         shard_size: int | None = None,
         distributed: bool | None = None,
+        cuda_graph: bool = False,
     ) -> None:
         if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
             raise InputError('models must map names to models, such as {"my_model": model}.')
-        options = Options(seed=seed, batch_size=batch_size, shard_size=shard_size, distributed=distributed)
+        options = Options(
+            seed=seed, batch_size=batch_size, shard_size=shard_size, distributed=distributed, cuda_graph=cuda_graph
+        )
         plan = partial(
             SweepPlan,
             y=labels,

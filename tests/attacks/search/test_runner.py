@@ -92,9 +92,9 @@ def test_a_gpus_schedule_gives_the_same_examples(kind, norm, eps):
 
 @pytest.mark.parametrize("kind", [Fast, PGD])
 def test_the_host_seldom_waits_while_searches_queue_for_slots(kind):
-    model, x, y = classified(256)
+    model, x, y = classified(768)
     with use_batching(Batching(fixed=True)), counting_searches(model, kind) as cost:
-        kind(0.02, batch_size=16)(model, x, y)
+        kind(0.02, batch_size=8 if kind is Fast else 64)(model, x, y)
     assert cost.waits * 3 < cost.calls
 
 
