@@ -110,7 +110,8 @@ def attacks(tiny):
             attack = Fast(_EPS, effort=0.1 if tiny else 1, cuda_graph=name == "graph")
         found = []
         with Engine(model) as engine:
-            if name != "autoattack":  # its minutes dwarf the first calls' cost
+            # A batch size is captured when it comes a third time. AutoAttack's minutes dwarf what first calls cost.
+            for _ in range(0 if name == "autoattack" else 3):
                 attack.run(engine, x, y)
             seconds = seconds_of(lambda: found.append(attack.run(engine, x, y)), DEVICE)
         return found[0].robust, seconds, engine.notes.get("search_step")
