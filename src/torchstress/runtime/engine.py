@@ -22,7 +22,7 @@ from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
 from torchstress.runtime.device import chunk_plan, memory
 from torchstress.runtime.device.graphs import NOTE, Graphs
 from torchstress.runtime.device.memory import is_out_of_memory
-from torchstress.runtime.isolation import evaluating, private_rng, uncompiled
+from torchstress.runtime.isolation import evaluating, private_rng, tensors_kept, uncompiled
 from torchstress.runtime.meter import Passes as Passes
 from torchstress.runtime.meter import before_call
 from torchstress.runtime.placement import CPU, choose_device, model_device, placed
@@ -276,7 +276,8 @@ class Engine:
         self._measured.append(elements)
         if elements not in self._known.footprints:
             row = x[:1].to(self.device, self._dtype_for(x))
-            with private_rng(self.device, self.seed), uncompiled():
+            modules = [module for network in self.networks for module in network.modules()]
+            with private_rng(self.device, self.seed), uncompiled(), tensors_kept(modules):
                 self._known.footprints[elements] = memory.measure(self._forward, row)
         self._footprints[elements] = self._known.footprints[elements]
 

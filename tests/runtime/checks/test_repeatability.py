@@ -91,6 +91,13 @@ def test_state_for_each_row_is_refused_and_left_as_found(start, batch_size):
         assert leaky.potential is start
 
 
+@pytest.mark.cuda
+def test_state_that_the_measuring_passes_leave_does_not_hide_the_cause():
+    model, x, y = classified(16)
+    with pytest.raises(ts.InputError, match="keeps state"):
+        ts.sweep(Leaky(model, None), x, y)
+
+
 @pytest.mark.parametrize("start", [0.0, torch.zeros(10)])
 def test_a_running_statistic_is_a_finding_and_left_as_found(start):
     model, x, y = classified(16)
