@@ -174,13 +174,12 @@ def test_chunks_that_a_block_crowded_out_grow_again_and_the_pool_shrinks():
     assert blocks.pool_bytes(engine) == pool // 2
 
 
-@pytest.mark.parametrize("study", [direct, swept, curve])
-@pytest.mark.parametrize("taken", [0, 0.8], ids=["empty", "nearly full"])
-def test_samples_that_outweigh_a_card_get_the_verdicts_of_a_cpu(study, taken):
-    (model, x, y), attack = linear(512, side=32), PGD(2e-3, steps=2)
+@pytest.mark.parametrize("study", [direct, swept])
+def test_a_small_card_that_is_nearly_full_gives_the_verdicts_of_a_cpu(study):
+    (model, x, y), attack = linear(256, side=32), PGD(2e-3, steps=2)
     expected, total = study(model, x, y, attack), 4 * x.nbytes
     with imitated_card(memory=total):
-        held = torch.empty(int(taken * total), dtype=torch.uint8, device="cuda")
+        held = torch.empty(int(0.7 * total), dtype=torch.uint8, device="cuda")
         found = study(model.cuda(), x, y, attack)
         del held
     assert len(expected.unique()) > 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.counting import Cost, counting
 from tests.support.faults import after, before
 from tests.support.models import Calls, classified
 from torchstress.attacks import FGSM, PGD
@@ -18,6 +19,17 @@ def batches(attack, model, x, y):
     with Calls(model) as calls:
         attack(model, x, y)
     return calls.sizes
+
+
+@pytest.mark.parametrize("eps", [1e-4, 0.1], ids=["robust", "fooled"])
+def test_fgsm_on_one_sample_takes_a_replay_a_gradient_and_a_verdict(eps):
+    (model, x, y), cost = classified(1), Cost()
+    assert batches(FGSM(eps), model, x, y) == [1, 1, 1]
+    with counting(model, cost):
+        FGSM(eps)(model, x, y)  # the counting hooks make it another model, which is checked anew
+        cost.operators = 0
+        assert FGSM(eps)(model, x, y).robust.item() == (eps < 0.1)
+    assert cost.operators < 200
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2", "L1", "L0"])

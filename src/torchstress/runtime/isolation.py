@@ -144,7 +144,8 @@ def tensors_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 def _only_sets_its_flag(module: nn.Module) -> bool:
     kind, own = type(module), vars(module)
-    return kind.train is nn.Module.train and kind.eval is nn.Module.eval and "train" not in own and "eval" not in own
+    is_inherited = kind.train is nn.Module.train and kind.eval is nn.Module.eval
+    return is_inherited and kind.__setattr__ is nn.Module.__setattr__ and not ("train" in own or "eval" in own)
 
 
 @contextmanager
@@ -153,20 +154,26 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     modules = compat.modules(model)
     # A frozen TorchScript module has no mode.
     modes = [(module, module.training) for module in modules if hasattr(module, "training")]
+    is_plain = all(map(_only_sets_its_flag, modules))  # then the flags are written past torch's slow __setattr__
     with tensors_kept(modules):
-        if any(training or not _only_sets_its_flag(module) for module, training in modes):
-            with suppress(NotImplementedError):  # an exported program has its mode built in
-                model.eval()
         try:
+            if is_plain:
+                for module in modules:
+                    vars(module)["training"] = False
+            else:
+                with suppress(NotImplementedError):  # an exported program has its mode built in
+                    model.eval()
             yield
         finally:
             # Through train(), parents first, since a module may do more there than set its flag.
-            for module, training in modes:
+            for module, training in () if is_plain else modes:
                 if module.training != training:
                     with suppress(NotImplementedError):
                         module.train(training)
             for module, training in modes:
-                if module.training != training:
+                if is_plain:
+                    vars(module)["training"] = training
+                elif module.training != training:
                     module.training = training
 
 
