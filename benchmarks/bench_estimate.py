@@ -62,7 +62,9 @@ def cifar(n, count, **settings):
 def imagenet(n, count, **settings):
     loaded = load_model(RESNET18)
     return experiment(
-        {"resnet18": loaded.model}, load_data(IMAGENET, loaded.preprocess, limit=n(count), n_classes=1000), **settings
+        {"resnet18": loaded.model},
+        load_data(IMAGENET, loaded.preprocess, limit=n(count), count_classes=lambda _: 1000),
+        **settings,
     )
 
 
