@@ -11,10 +11,11 @@ import torchvision
 import torchvision.transforms.v2
 
 import torchstress as ts
-from benchmarks.harness import DEVICE, print_machine, print_ratio, race
+from benchmarks.harness import DEVICE, cpu_seconds, print_machine, print_ratio, race
 from tests.support import shared
 from tests.support.models import images
 from torchstress.loading import ImageFolder, Preprocess
+from torchstress.loading.images import read_image
 
 COLUMNS = 1 + 4 * 5  # the clean column, and four transforms at five intensities
 
@@ -71,7 +72,41 @@ def jpeg():
         light = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 16, 16), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
         for name, model, limit in (("one layer", light, None), ("ResNet-18", torchvision.models.resnet18(), 888)):
             from_files(ImageFolder(folder, Preprocess(256, 224), limit=limit), model.eval().to(DEVICE), name)
+        several_models(ImageFolder(folder, Preprocess(256, 224), limit=2000), light)
+    decoding("256 px", files)
+    decoding("640 px", sorted((shared.DATA / "coco_val80/val2017").iterdir()))
     torch.set_num_threads(threads)
+
+
+def decoding(name, files):
+    """Decode, resize and crop on one core. torchvision.io resizes to other pixels than Pillow's pipeline does."""
+    steps, ours = torchvision.transforms, Preprocess(256, 224)
+    pillow = steps.Compose([steps.Resize(256), steps.CenterCrop(224), steps.PILToTensor()])
+    tensors = steps.v2.Compose([steps.v2.Resize(256), steps.v2.CenterCrop(224)])
+    readers = {
+        "ours": lambda file: read_image(file, ours),
+        "torchvision on Pillow": lambda file: pillow(torchvision.datasets.folder.pil_loader(file)).contiguous(),
+        "torchvision.io": lambda file: tensors(torchvision.io.decode_image(file, "RGB")).contiguous(),
+    }
+    times = race({key: lambda read=read: list(map(read, files)) for key, read in readers.items()}, 5, clock=cpu_seconds)
+    for peer in list(readers)[1:]:
+        same = sum(torch.equal(readers["ours"](file), readers[peer](file)) for file in files)
+        rates = f"{len(files) / times['ours']:.0f} and {len(files) / times[peer]:.0f} per CPU-second"
+        label, detail = f"JPEG files of {name}: {peer} / ours", f"{rates}; same pixels in {same} of {len(files)}"
+        print_ratio(label, times[peer] / times["ours"], detail=detail)
+
+
+def several_models(dataset, model):
+    models = {name: copy.deepcopy(model) for name in "abcd"}
+    settings = {"env_strategies": ["none"], "severities": [0], "attack": "none", "verbose": False}
+
+    def experiment(names):
+        ts.CompositionalExperiment({name: models[name] for name in names}, dataset, **settings).run(confirm=True)
+
+    contenders = {"together": lambda: experiment(models), "apart": lambda: list(map(experiment, models))}
+    times = race(contenders, rounds=2, warm_up=False, clock=cpu_seconds)
+    detail = f"{times['together']:.1f} CPU seconds, {len(dataset):,} files"
+    print_ratio("JPEG files, four light models: apart / together", times["apart"] / times["together"], detail=detail)
 
 
 def from_files(dataset, model, name):

@@ -9,7 +9,7 @@ from torch import nn
 
 import torchstress as ts
 from tests.support.card import imitated_card
-from tests.support.models import classified, small_cnn
+from tests.support.models import classified, images, small_cnn
 from torchstress.runtime import cost, study, threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
@@ -120,6 +120,18 @@ def test_the_checks_of_a_slow_model_are_counted_and_its_timing_takes_one_pass(wa
     assert_near(watch, within=1.05)
     assert watch.timing == 5
     assert "The checks took" in capsys.readouterr().err
+
+
+def test_the_pictures_of_a_detector_are_counted(watch):
+    def detector(images):
+        watch.seconds += 5 * len(images)
+        box, label = torch.tensor([[2.0, 2, 9, 9]]), torch.tensor([1])
+        return [{"boxes": box + 20 * (x.mean() < 0.3), "labels": label, "scores": x.max()[None]} for x in images]
+
+    target = {"boxes": torch.tensor([[2.0, 2, 9, 9]]), "labels": torch.tensor([1])}
+    photos = [(images(1, 3, 32, 32 + index)[0] / 4 + 0.4, target) for index in range(12)]
+    ts.sweep(detector, photos, None, ["lowlight"], [0, 1], task="detection", verbose=True)
+    assert_near(watch)
 
 
 def test_the_replays_of_checkpoints_are_counted(watch, tmp_path):

@@ -1,6 +1,6 @@
 """What a timing found, and the seconds that follow from it for any set of shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchstress.runtime.meter import Meter
@@ -16,9 +16,8 @@ class JobPace:
     forward: float = 0.0
     chunk: int = 1
     depth: float = 0.0
-    replayed: int = 0
-    """Samples of a shard that are replayed for its checkpoint, for `replay_passes` each."""
-    replay_passes: float = 0.0
+    beside: Callable[[range], float] = lambda span: 0.0
+    """The passes that a shard takes besides: for its replay, and for pictures."""
     afterwards: float = 0.0
     """Passes in all that follow the last shard."""
 
@@ -26,10 +25,9 @@ class JobPace:
         """The seconds that the work so far should have taken."""
         return self.per_pass * meter.passes + self.per_call * meter.calls
 
-    def seconds(self, n_samples: int) -> float:
+    def seconds(self, span: range) -> float:
         """For one shard."""
-        passes, rows = self.passes * n_samples, self.forward * n_samples
-        passes += self.replay_passes * min(self.replayed, n_samples)
+        passes, rows = self.passes * len(span) + self.beside(span), self.forward * len(span)
         return self.per_pass * passes + self.per_call * min(self.depth + rows / self.chunk, rows)
 
 
@@ -51,7 +49,7 @@ class Pace:
 
     def parts(self, hand: Hand) -> tuple[float, float]:
         """The seconds of reading and of computing, each alone."""
-        computing = sum(self.jobs[job].seconds(len(span)) for span, jobs in hand.items() for job in jobs)
+        computing = sum(self.jobs[job].seconds(span) for span, jobs in hand.items() for job in jobs)
         return self.reading * sum(map(len, hand)), computing
 
     def seconds(self, hand: Hand) -> float:

@@ -54,13 +54,13 @@ class Progress:
         self.advance(self._pace.reading * n_samples)
 
     @contextmanager
-    def computing(self, job: int, n_samples: int) -> Iterator[None]:
+    def computing(self, job: int, span: range) -> Iterator[None]:
         """Around one job on one shard. The work of its finished shards corrects what is expected of this one."""
         if self._bar is None:
             yield
             return
         pace, (taken, expected) = self._pace.jobs[job], self._finished.get(job, (0.0, 0.0))
-        seconds = pace.seconds(n_samples)
+        seconds = pace.seconds(span)
         with self._following(pace, seconds, taken / expected if taken and expected else 1.0) as meter:
             yield
         self._finished[job] = taken + pace.worth(meter), expected + seconds

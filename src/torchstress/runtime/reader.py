@@ -66,6 +66,15 @@ class Reader:
             xs, ys = zip(*(new.get(index) or self._load(index) for index in batch), strict=True)
             yield loaders.stack(torch.stack, xs), None if ys[0] is None else loaders.stack(torch.stack, ys)
 
+    def prefetch(self, indices: Sequence[int]) -> None:
+        """Decode samples of one shape side by side, which are about to be asked for singly."""
+        if self._is_fixed and self._may_keep and not self._spool.is_full:
+            missing, size = self._missing(list(indices)), self.batch_size
+            batches = [missing[start : start + size] for start in range(0, len(missing), size)]
+            for _ in self._read(batches, seeded=True, keep=True):
+                if self._spool.is_full:
+                    return
+
     def _missing(self, batch: list[int]) -> list[int]:
         """A user's data set gets whole batches, since its draws are seeded by the batch."""
         missing = [index for index in batch if index not in self._kept]

@@ -164,6 +164,9 @@ class Samples:
 
     def read(self, spans: Sequence[range]) -> Iterator[Shard]:
         """The shards for `spans`, which ascend and do not overlap, for a look ahead of the run."""
+        if self.reader and self._order and len(spans) > 1 and len(spans[0]) < self.reader.batch_size:
+            alike = (place for span in spans for place in span if place < self.n_alike)
+            self.reader.prefetch([self._order[self.places[place]] for place in alike])
         for shard in self._raw(spans, seeded=True, again=True):
             x = self._prepare(shard.x)
             yield Shard(shard.span, x, shard.y if self._predict is None else self._predict(x))

@@ -33,15 +33,16 @@ from torchstress.runtime.store import ShardStore
 class Trial:
     """How a job is tried for the estimate. By default it is computed on a few samples.
 
-    A sample is `rows` pieces of work, and `run(shard, count)` does `count` of them. `passes(shard)` predicts those of a
-    sample better than the job's weight, where a trial takes too long. `afterwards()` gives the passes that the study
-    will spend after its last shard, as far as the trials showed.
+    A sample is `rows` pieces of work, and `run(shard, count)` does `count` of them. The rest count passes:
+    `passes(shard)` those of a sample, where a trial takes too long; `afterwards()` those that follow the last shard,
+    as far as the trials showed; and `beside(span)` those of a shard that no trial makes.
     """
 
     rows: int = 1
     run: Callable[[Shard, int], object] | None = None
     passes: Callable[[Shard], float] | None = None
     afterwards: Callable[[], float] = float
+    beside: Callable[[range], float] = lambda span: 0.0
 
 
 @dataclass(frozen=True)
@@ -257,7 +258,7 @@ class ShardedRun:
                     )
                 self._digests[index] = data
                 for job in mine.get(index, ()):
-                    with progress.computing(job, len(shard.span)):
+                    with progress.computing(job, shard.span):
                         self._compute((index, job), shard)
         self.pending = []
         self._exchange()

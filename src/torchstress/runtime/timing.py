@@ -196,7 +196,7 @@ def _job_pace(run: ShardedRun, job: Job, shard: Shard, engine: Engine, patience:
         return JobPace(per_call, per_pass, passes, passes * last.forward / last.passes, chunk, depth)
 
     def seconds(found: JobPace) -> float:
-        return sum(found.seconds(len(span)) for span in run.spans)
+        return sum(found.seconds(span) for span in run.spans)
 
     found = pace(job.weight)
     if job.weight > whole or not timings[-1].is_whole:
@@ -213,4 +213,8 @@ def _job_pace(run: ShardedRun, job: Job, shard: Shard, engine: Engine, patience:
     # A replay is the outputs of each row and, for a search, their gradients too.
     replay = (REPLAYED, whole * (3 if job.weight > whole else 1)) if job.replay else (RECOMPUTED, found.passes)
     replayed, replay_passes = replay if run.is_stored else (0, 0)
-    return replace(found, replayed=replayed, replay_passes=replay_passes, afterwards=job.trial.afterwards())
+
+    def beside(span: range) -> float:
+        return job.trial.beside(span) + replay_passes * min(replayed, len(span))
+
+    return replace(found, beside=beside, afterwards=job.trial.afterwards())

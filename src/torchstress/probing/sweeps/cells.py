@@ -217,6 +217,13 @@ def feeds_gallery(shard: Shard, usual_shape: Sequence[int] | None) -> bool:
     return shard.span.start < (_FEWEST_SEEN if usual_shape else 1) and shard.x.ndim == 4 and shard.x.shape[1] in (1, 3)
 
 
+def gallery_passes(task: Task, columns: Sequence[Column], usual_shape: Sequence[int] | None, span: range) -> float:
+    """What a shard's pictures are expected to cost: half of what they can."""
+    if not overrides(task, "picture") or span.start >= (_FEWEST_SEEN if usual_shape else 1):
+        return 0.0
+    return min(len(span), _DRAWN_CANDIDATES) * len({id(column.transform) for column in columns}) / 2
+
+
 def shard_record(
     shard: Shard, task: Task, columns: Sequence[Column], scores: Scores, usual_shape: Sequence[int] | None = None
 ) -> Record:

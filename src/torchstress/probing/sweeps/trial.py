@@ -1,6 +1,7 @@
 """A sweep's job on a few of its rows, for the estimate. One whole sample may cost too much, and tells too little."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torchstress.core.threat import Threat
 from torchstress.probing.model_study import Setup, scattered_rows
@@ -40,4 +41,5 @@ def sweep_trial(
             robust, right = (arrays[name][0, mildest].sum() for name in ("correct", UNATTACKED + "correct"))
             flattened = bool(robust <= FLATTENED * right)
 
-    return Trial(len(columns), run, setup.trial(engine).passes, lambda: breaking_passes * flattened)
+    pictures = partial(cells.gallery_passes, setup.task, columns, setup.samples.usual_shape)
+    return Trial(len(columns), run, setup.trial(engine).passes, lambda: breaking_passes * flattened, pictures)
