@@ -104,7 +104,7 @@ CASES = {
     ),
     "several": several,
     "curve": lambda n: study_of(ts.robustness_curve, n, 3000),
-    "worst-case": lambda n: study_of(ts.worst_case, n, 3000, eps=2 / 255),
+    "worst-case": lambda n: study_of(ts.worst_case, n, 10_000, eps=2 / 255),
     "autoattack": lambda n: study_of(
         ts.sweep, n, 60, transforms=["none"], intensities=[1], attack="autoattack-standard", eps=2 / 255
     ),

@@ -201,9 +201,7 @@ def _job_pace(run: ShardedRun, job: Job, shard: Shard, engine: Engine, patience:
     found = pace(job.weight)
     if job.weight > whole or not timings[-1].is_whole:
         worst = seconds(replace(found, passes=max(found.passes, job.weight)))
-        rows = _rounded(
-            max(1, min(_followed(total), at_hand, int(total * patience / 2 / max(worst, _WORTH_FOLLOWING)))), whole
-        )
+        rows = max(1, min(_followed(total), at_hand, int(total * patience / 2 / max(worst, _WORTH_FOLLOWING))))
         if worst >= _WORTH_FOLLOWING and (rows > timings[-1].rows or not timings[-1].is_whole):
             timings.append(_timed(work, rows, run.device, seconds=min(_PATIENCE_SHARE * worst, patience)))
         expect = None if timings[-1].is_whole else job.trial.passes
