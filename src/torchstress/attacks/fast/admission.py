@@ -40,9 +40,7 @@ def _list_columns(method: Trajectories) -> list[Column]:
     plan, entry, steps, ranks = method.schedule, method.entry, method.steps, range(method.samples.targets)
     stages = [[Column(0, 0, entry["any class"], steps(plan.untargeted_steps))]]
     for stage, some in enumerate((ranks[: plan.likely_targets], ranks[plan.likely_targets :]), 1):
-        # The first trajectory has mostly climbed towards the likeliest class, so that one goes on from there.
-        kinds = [(rank, entry["one class" if rank else "warm"]) for rank in some]
-        stages.append([Column(stage, rank, kind, steps(plan.targeted_steps)) for rank, kind in kinds])
+        stages.append([Column(stage, rank, entry["one class"], steps(plan.targeted_steps)) for rank in some])
     for stage, round_ in enumerate(plan.rounds, FIRST_ROUND):
         if round_.start == "outside":
             kind, tags = "outside, spread" if round_.spread else "outside", [0]
@@ -101,16 +99,16 @@ class Admission:
         relative = relative_margins(seen, samples.clean[rows].gather(1, ranking)[:, None]) / caution[:, None, None]
         # A sample on which nothing was gained gets one random start, towards any class.
         stuck = relative[:, 0].isinf().all(1, keepdim=True) & self._if_stuck
-        in_rounds = (self._admitted(seen, relative) | stuck[:, self._later]) & (phase == _ROUNDS)[:, None]
+        in_rounds = (self._admitted(seen, relative, caution) | stuck[:, self._later]) & (phase == _ROUNDS)[:, None]
         admitted = torch.cat([torch.ones_like(begun[:, :1]), in_reach, in_rounds], 1)
         could_lead = self.columns.claim > samples.margin[rows, None]
         targets = ranking[:, self.columns.rank].masked_fill(stuck | (self.columns.stage == 0), -1)
         return admitted & ~begun & could_lead, targets
 
-    def _admitted(self, seen: Tensor, relative: Tensor) -> Tensor:
+    def _admitted(self, seen: Tensor, relative: Tensor, caution: Tensor) -> Tensor:
         """`seen` and `relative` are the margins `[rows, rounds, targets]` before each round."""
         margin, round_, rank = seen.amax(2), self._round, self._rank
-        rising = -margin < self.schedule.outside_reach * self.patience * (margin - margin[:, :1])
+        rising = -margin < self.schedule.outside_reach * self.patience * caution[:, None] * (margin - margin[:, :1])
         outside = ((relative.amin(2)[:, round_] <= self._within) | rising[:, round_]) & seen[:, 0, rank].isfinite()
         return torch.where(self.is_random[self._later], relative[:, round_, rank] < self._within, outside)
 

@@ -101,10 +101,14 @@ class Queue:
     def _begin(self, rows: Tensor, chosen: Tensor, targets: Tensor, count: int, n_random: int) -> State:
         problem, method = self.problem, self.method
         place = first_true(chosen.flatten(), count)
-        stage, _, entry, steps, tag, claim = self._admission.table[place % chosen.shape[1]].unbind(1)
+        stage, rank, entry, steps, tag, claim = self._admission.table[place % chosen.shape[1]].unbind(1)
         row, target = rows[place // chosen.shape[1]], targets.flatten()[place]
-        point = choose(entry == method.entry["warm"], self.samples.best[row], problem.x[row])
-        entry = entry.masked_fill(target < 0, method.entry["any class"])
+        # The first trajectory has mostly climbed towards the likeliest class. Where the model is nearly linear, a
+        # fresh start would only come the same way.
+        caution = self._admission.caution[row]
+        goes_on = (stage == 1) & (rank == 0) & (caution < 1)
+        point = choose(goes_on, self.samples.best[row], problem.x[row])
+        entry = entry.masked_fill(goes_on, method.entry["warm"]).masked_fill(target < 0, method.entry["any class"])
         if n_random:
             some = first_true(tag > 0, n_random)
             key = keys.fold(problem.key[row[some]], "restart", target[some], tag[some])
@@ -116,8 +120,8 @@ class Queue:
             is_warm = (stage == 0) & (size > 0)
             point = choose(is_warm, method.threat.project(point, point + delta * along(eps / size, point), eps), point)
             entry = entry.masked_fill(is_warm, method.entry["warm"])
-        state, admission = method.begin(row, target, point, entry, steps), self._admission
-        known = {"roughness": admission.roughness[row], "caution": admission.caution[row]}
+        state = method.begin(row, target, point, entry, steps)
+        known = {"roughness": self._admission.roughness[row], "caution": caution}
         return state | known | {"stage": stage, "claim": claim.to(state["claim"])}
 
 

@@ -59,7 +59,7 @@ class Schedule:
     rounds: tuple[Round, ...] = (Round("outside", 0.3, last=1), Round("outside", 0.0, 1, 3), *_RESTARTS)
     outside_radius: float = 4.0
     outside_steps: int = 6
-    outside_reach: float = 6.0
+    outside_reach: float = 10.0
     """A sample also comes from outside if this multiple of what that has gained on it would carry it over."""
 
     # A step.
@@ -84,7 +84,7 @@ class Schedule:
     surprise: float = 3.0
     """Times the rise beyond the last gap, which shows a margin that curves upwards, as it does in transformers."""
     least_caution: float = 0.25
-    """Scales `gap`, `plateau` and each round's `within` where the model is linear around a sample.
+    """Scales `gap`, `plateau` and how far each round reaches, where the model is linear around a sample.
 
     The scale rises by the sample's nonlinearity as a fraction of its gain, up to 1.
     """
@@ -129,7 +129,6 @@ _SPARSE = Schedule(
         Round("random", 0.03, steps=60, repeats=2),
     ),
     outside_radius=3.0,
-    outside_reach=10.0,
     least_caution=1.0,
     momentum=0.8,
     step_decay=0.5,
