@@ -312,9 +312,9 @@ class Attack:
                     (x[rows, ..., :length], y[rows], radius[rows], None if key is None else key[rows], goal.take(rows))
                     for rows, length in places
                 ] or [(x, y, radius, key, goal)]
-                checked = Checked([])
-                if self.needs == "gradients":  # a query attack has no queries to spare, and re-checks its successes
-                    checked = check_once(model_checks, engine, *groups[0][:2], is_fresh=not task.compares_with_clean)
+                # A query attack has no queries to spare, and re-checks its own successes.
+                check = partial(check_once, model_checks, engine, is_fresh=not task.compares_with_clean)
+                checked = check(*groups[0][:2]) if self.needs == "gradients" else Checked([])
                 parts = [self._run_in_blocks(engine, task, *group) for group in groups]
                 record = self._provenance(engine, task, model_checks.eps, goal)
             result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in places])
@@ -455,7 +455,7 @@ class Attack:
             The re-checked examples and verdicts.
         """
         threat = self._checked_threat(threat)
-        before, task = replace(engine.passes), as_task(task)
+        before, task = Passes(engine.passes.forward, engine.passes.backward), as_task(task)
         self.check_task(task)
         stops_early = self.early_stop and task.stops_early
         x, y = x.to(engine.device, working_dtype(x)), y.to(engine.device, copy=True)

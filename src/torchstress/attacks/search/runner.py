@@ -120,7 +120,7 @@ def run(
     if not early_stop or _are_one_batch(engine, method, x.device, count, row_elements):
         while steps and not ended:
             state, steps = stepped(state, gradients=True), steps - 1
-            ended = int(state["done"].sum()) if early_stop else 0
+            ended = int(state["done"].sum()) if early_stop and (steps or method.scores_last_point) else 0
         if ended == count or not (ended or method.scores_last_point):
             return state
         if not ended:
