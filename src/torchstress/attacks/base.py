@@ -548,13 +548,3 @@ class Attack:
             The findings of the whole run.
         """
         return tuple(findings)
-
-
-class NoAttack(Attack):
-    """Leaves every row as it is."""
-
-    name = "none"
-    needs = "labels"
-
-    def search(self, engine: Engine, problem: Problem) -> Search:
-        return Search(problem.x)

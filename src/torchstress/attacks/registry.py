@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchstress.attacks.autoattack import APGDCE, AutoAttack
-from torchstress.attacks.base import Attack, NoAttack
+from torchstress.attacks.base import Attack
 from torchstress.attacks.blackbox.boundary import Boundary
 from torchstress.attacks.blackbox.corners import Corners
 from torchstress.attacks.blackbox.greedy import Greedy
@@ -16,8 +16,21 @@ from torchstress.attacks.exact.attack import Exact
 from torchstress.attacks.fast.attack import Fast
 from torchstress.attacks.min_norm.attack import MinNorm
 from torchstress.attacks.pgd import FGSM, PGD
+from torchstress.attacks.problem import Problem, Search
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.norms import Norm, as_norm
+from torchstress.runtime.engine import Engine
+
+
+class NoAttack(Attack):
+    """Leaves every row as it is."""
+
+    name = "none"
+    needs = "labels"
+
+    def search(self, engine: Engine, problem: Problem) -> Search:
+        return Search(problem.x)
+
 
 ATTACKS: dict[str, type[Attack]] = {
     kind.name: kind
