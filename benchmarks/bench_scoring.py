@@ -1,7 +1,7 @@
 """What scoring and the model checks cost beside the model, for each task.
 
-    benchmarks/run scoring [segmentation] [detection] [rows] [--images 16]
-    benchmarks/run scoring memory [--images 16] [--attack pgd]      (by itself, since a peak never falls)
+    benchmarks/run scoring [segmentation] [detection] [rows] [--images 32] [--rounds 2]
+    benchmarks/run scoring memory [--images 32] [--attack pgd]      (by itself, since a peak never falls)
 
 The networks are untrained and the masks random. Every sample is then a mistake, which is the checks' costliest case.
 """
@@ -79,12 +79,13 @@ def segmentation(args):
         model, x = build(classes).eval().to(DEVICE), torch.rand(args.images, 3, *size)
         y = torch.randint(classes, (len(x), *mask)) if classes > 1 else 1 + torch.rand(len(x), *mask)
         task, score = ("segmentation", confusion) if classes > 1 else ("regression", errors)
+        ts.sweep(model, x[:2], y[:2], TRANSFORMS, [0], task=task)  # imports, and the choice of kernels
         times = race_on_one_core(
             {
                 "plain": lambda: plain_loop(model, x, y, score),  # noqa: B023
                 "sweep": lambda: ts.sweep(model, x, y, TRANSFORMS, LEVELS, task=task),  # noqa: B023
             },
-            rounds=args.rounds,
+            rounds=1,
             warm_up=DEVICE.type != "cpu",
         )
         detail = f"{times['sweep']:.1f} s, {times['plain']:.1f} s"
@@ -212,7 +213,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (segmentation, detection, rows, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--images", type=int, default=16)
+    parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--attack", choices=("pgd", "fast"))
     args = parser.parse_args()

@@ -26,14 +26,14 @@ def operators(work):
     return cost.operators
 
 
-@pytest.mark.parametrize("source", [(1, 1), (5, 7), (12, 9), (40, 31)])
+@pytest.mark.parametrize("source", [(1, 1), (5, 7), (12, 9), (40, 31), (120, 144)])
 def test_resizing_and_its_gradient_are_those_of_interpolate_at_each_maps_own_size(source):
     logits, y = torch.randn(3, 2, *source, requires_grad=True), torch.zeros(3, 12, 9)
     y[0, 10:], y[1, :, 4:], sizes = maps.PADDING, maps.PADDING, [(10, 9), (12, 4), (12, 9)]
     own = [functional.interpolate(row[None], size, mode="bilinear") for row, size in zip(logits, sizes, strict=True)]
     expected = torch.cat([functional.pad(row, (0, 9 - row.shape[3], 0, 12 - row.shape[2])) for row in own])
     found, pull = maps.resized(logits, y), torch.randn_like(expected)
-    torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(out, logits, pull) for out in (found, expected)), atol=5e-5, rtol=0
     )

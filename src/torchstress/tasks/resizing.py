@@ -10,12 +10,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_LARGE = 128 * 128
+
 
 def bilinear(x: Tensor, heights: Tensor, widths: Tensor, frame: tuple[int, ...]) -> Tensor:
     """`x` `[B, C, h, w]` at `heights` and `widths` `[B]`, in the top left corners of zeros `[B, C, *frame]`."""
     batch, channels, height, width = x.shape
+    if x.device.type == "cpu" and frame[1] < 2 * width and height * width >= _LARGE:
+        # Turning a source this large round costs more than all of interpolate, and a CPU may read the sizes.
+        sizes = zip(x.split(1), heights.clamp_min(1).tolist(), widths.clamp_min(1).tolist(), strict=True)
+        rows = [_framed(F.interpolate(row, (h, w), mode="bilinear"), frame) for row, h, w in sizes]
+        return rows[0] if batch == 1 else torch.cat(rows)
     columns = _Lines.apply(x.reshape(batch, 1, -1, width).mT, widths, frame[1])
     return _Lines.apply(columns.mT.reshape(batch, channels, height, -1), heights, frame[0])
+
+
+def _framed(x: Tensor, frame: tuple[int, ...]) -> Tensor:
+    return x if x.shape[2:] == frame else F.pad(x, (0, frame[1] - x.shape[3], 0, frame[0] - x.shape[2]))
 
 
 class _Lines(torch.autograd.Function):
