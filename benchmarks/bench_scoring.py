@@ -106,7 +106,7 @@ class Streets(torch.utils.data.Dataset):
 
 def memory(args):
     attack = args.attack and ts.attacks.build(
-        args.attack, **{"pgd": {"steps": 4}, "fast": {"effort": 0.05}}[args.attack]
+        args.attack, **{"pgd": {"steps": 4}, "fast": {"effort": 0.1}}[args.attack]
     )
     model = nn.Conv2d(3, 19, 1) if attack else lraspp(19)  # the gradient of a real one takes gigabytes by itself
     ts.sweep(model, Streets(args.images), None, ["noise"], [0, 1], task="segmentation", attack=attack, batch_size=1)
