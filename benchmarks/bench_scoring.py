@@ -85,7 +85,7 @@ def segmentation(args):
                 "plain": lambda: plain_loop(model, x, y, score),  # noqa: B023
                 "sweep": lambda: ts.sweep(model, x, y, TRANSFORMS, LEVELS, task=task),  # noqa: B023
             },
-            rounds=1,
+            rounds=args.rounds,
             warm_up=DEVICE.type != "cpu",
         )
         detail = f"{times['sweep']:.1f} s, {times['plain']:.1f} s"

@@ -32,7 +32,7 @@ def test_resizing_and_its_gradient_are_those_of_interpolate_at_each_maps_own_siz
     y[0, 10:], y[1, :, 4:], sizes = maps.PADDING, maps.PADDING, [(10, 9), (12, 4), (12, 9)]
     own = [functional.interpolate(row[None], size, mode="bilinear") for row, size in zip(logits, sizes, strict=True)]
     expected = torch.cat([functional.pad(row, (0, 9 - row.shape[3], 0, 12 - row.shape[2])) for row in own])
-    found, pull = maps.resized(logits, y), torch.randn_like(expected)
+    found, pull = maps.resized(logits.contiguous(memory_format=torch.channels_last), y), torch.randn_like(expected)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         *(torch.autograd.grad(out, logits, pull) for out in (found, expected)), atol=5e-5, rtol=0
@@ -68,12 +68,13 @@ def test_a_card_is_told_that_the_masks_fill_their_tensor_and_scores_as_a_cpu(mon
         assert torch.equal(task.for_targets(masks).statistics(logits, masks)["pixels"].cpu(), expected[0][0, 0])
 
 
-def test_bands_and_pieces_add_up_to_the_whole(monkeypatch):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_bands_and_pieces_add_up_to_the_whole(layout, monkeypatch):
     logits, y = torch.randint(3, (3, 4, 10, 6)).float(), torch.randint(4, (3, 10, 6)).short()  # with ties
     y[0, :3] = 255
     monkeypatch.setattr(segmentation, "_BAND_ELEMENTS", 72)
     monkeypatch.setattr(maps, "_PIECE_ELEMENTS", 480)
-    found = Segmentation().statistics(logits, y)
+    found = Segmentation().statistics(logits.contiguous(memory_format=layout), y)
     for row, own, pixels, loss in zip(logits, y, found["pixels"], found["loss"], strict=True):
         table = metrics.confusion_matrix(own[own != 255], row.argmax(0)[own != 255], labels=range(4))
         assert pixels.tolist() == [table.diagonal().tolist(), table.sum(0).tolist(), table.sum(1).tolist()]

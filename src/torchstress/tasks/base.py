@@ -169,10 +169,10 @@ class Task:
         Returns:
             Bool `[B]`.
         """
-        flat = outputs.reshape(len(outputs), -1)
-        if flat.is_floating_point() and flat.shape[1] > 2:  # NaN spreads to the extremes, and those take no mask
-            flat = torch.stack([flat.amin(1), flat.amax(1)], 1)
-        return flat.isfinite().all(1)
+        if outputs.is_floating_point() and outputs.shape[1:].numel() > 2:
+            axes = tuple(range(1, outputs.ndim))  # NaN spreads to the extremes, and those take no mask and no copy
+            outputs = torch.stack([outputs.amin(axes), outputs.amax(axes)], 1)
+        return outputs.reshape(len(outputs), -1).isfinite().all(1)
 
     def comparable(self, outputs: Tensor) -> Tensor:
         """What the model checks compare, to tell whether a sample's output depends on its batch.

@@ -24,6 +24,7 @@ from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import findings_header
 from torchstress.tasks.base import Task, overrides
 from torchstress.tasks.registry import CLASSIFICATION
+from torchstress.tasks.segmentation import Segmentation
 from torchstress.transforms.base import Identity, Transform
 
 UNATTACKED = "unattacked_"
@@ -82,7 +83,9 @@ def score_grid(
     names: list[str] = []
 
     def measure(rows: slice) -> tuple[Tensor, ...]:
-        outputs = engine(grid.build(rows).contiguous(memory_format=engine.layout)).contiguous()
+        outputs = engine(grid.build(rows).contiguous(memory_format=engine.layout))
+        if type(task) is not Segmentation:  # which turns its large maps round in bands that stay in cache
+            outputs = outputs.contiguous()
         targets = grid.targets(rows, y, task)
         task.check_shape(outputs, targets)
         if rows.start < len(y):
