@@ -74,8 +74,7 @@ nav:
       - api/tasks.md
       - api/transforms.md
       - api/loading.md
-      - api/probing.md
-      - api/vision.md
+      - api/leaderboard.md
       - api/training.md
       - api/report.md
       - api/audio.md

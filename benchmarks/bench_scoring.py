@@ -20,8 +20,8 @@ from torchvision.models import segmentation as segmenters
 import torchstress as ts
 from benchmarks.harness import DEVICE, peak_megabytes, print_machine, print_ratio, race_on_one_core
 from tests.support.shared import DATA
-from torchstress.probing.sweeps.resampling import resampled_cells
 from torchstress.runtime.adapters.detector import DetectorCall
+from torchstress.studies.sweep.resampling import resampled_cells
 from torchstress.tasks import Classification, Detection, Embedding, MultiLabel, Regression
 from torchstress.transforms import get_all_perturbations
 

@@ -18,7 +18,7 @@ from fractions import Fraction
 from pathlib import Path
 
 UPSTREAM = "https://github.com/RobustBench/robustbench.git"
-SNAPSHOT = Path(__file__).resolve().parents[1] / "src/torchstress/vision/robustbench/snapshot.json"
+SNAPSHOT = Path(__file__).resolve().parents[1] / "src/torchstress/leaderboard/snapshot.json"
 BOARDS = (
     "cifar10/Linf",
     "cifar10/L2",

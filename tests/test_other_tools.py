@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from torchstress.leaderboard import ProtocolError
 
 from tests.support import boards
 from torchstress import (
@@ -20,6 +19,7 @@ from torchstress.audio import (
     TransformChain,
     make_acoustic_transform_suite,
 )
+from torchstress.leaderboard import ProtocolError
 from torchstress.params.compositional import compositional_test
 from torchstress.params.pipeline import StructuralFuzzReport, run_campaign
 

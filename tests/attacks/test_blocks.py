@@ -16,9 +16,9 @@ from torchstress.attacks.fast.trajectories import Trajectories
 from torchstress.attacks.min_norm import radii
 from torchstress.core import keys, rows
 from torchstress.core.errors import ResourceError
-from torchstress.core.threat import Threat
 from torchstress.runtime.device import memory
 from torchstress.runtime.engine import Engine
+from torchstress.threats.threat import Threat
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 EPS = {"Linf": 4e-3, "L2": 0.03, "L1": 0.5, "L0": 1}

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import torchstress as ts
+
 griffe = pytest.importorskip("griffe")
 
 ROOT = Path(__file__).parents[2]
@@ -25,8 +27,7 @@ def modules(module):
 
 def exports(module):
     """The functions and classes in a module's `__all__`, by where they are defined."""
-    moved_up = module.package["vision.head_to_head"]  # vision.robustbench hands these on at run time
-    members = ((module if name in module.members else moved_up)[name] for name in module.exports or ())
+    members = (module[name] for name in (ts.__all__ if module.parent is None else module.exports or ()))
     targets = (member.final_target if member.is_alias else member for member in members)
     return {target.path: target for target in targets if target.is_function or target.is_class}
 

@@ -12,9 +12,9 @@ import torchstress as ts
 from tests.support.card import sealed_card
 from tests.support.models import classified, images, small_cnn
 from torchstress.core import keys
-from torchstress.probing.sweeps.cells import score_grid
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.grid import Grid
+from torchstress.studies.sweep.cells import score_grid
 
 
 def test_a_chunk_halves_until_it_fits_and_the_failed_one_is_freed():

@@ -12,10 +12,10 @@ import torchstress as ts
 from tests.support.models import Calls, classified, images
 from torchstress.attacks import PGD
 from torchstress.core.records import Record
-from torchstress.probing.model_study import Setup
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import Job, even_shard_size
 from torchstress.runtime.study import Options, Study, estimate
+from torchstress.studies.model_study import Setup
 from torchstress.tasks import Classification
 
 MODEL, X, Y = classified(16)

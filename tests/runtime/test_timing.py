@@ -144,7 +144,7 @@ STUDIES = {
     "sweep": lambda model, x, y, **more: ts.sweep(model, x, y, ["noise"], attack="fast", eps=0.02, **more),
     "curve": lambda model, x, y, **more: ts.robustness_curve(model, x, y, eps=0.05, **more),
     "worst case": lambda model, x, y, **more: ts.worst_case(model, x, y, eps=0.01, steps=5, **more),
-    "transfer": lambda model, x, y, **more: ts.vision.transfer({"a": small_cnn(seed=1), "b": model}, x, y, **more),
+    "transfer": lambda model, x, y, **more: ts.transfer({"a": small_cnn(seed=1), "b": model}, x, y, **more),
 }
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from torchstress.vision.robustbench.leaderboard import snapshot
-from torchstress.vision.robustbench.protocols import CORRUPTIONS, PROTOCOLS
+from torchstress.leaderboard.board import snapshot
+from torchstress.leaderboard.protocols import CORRUPTIONS, PROTOCOLS
 
 main = runpy.run_path(str(Path(__file__).parents[2] / "scripts/refresh_leaderboard.py"))["main"]
 RECORD = {"clean_acc": "90", "reported": "89", "autoattack_acc": "50.5", "corruptions_acc": "70", "eps": "8/255"}

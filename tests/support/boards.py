@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import torchstress as ts
-from torchstress.vision.robustbench import identity
-from torchstress.vision.robustbench.protocols import CORRUPTIONS, PROTOCOLS
+from torchstress.leaderboard import identity
+from torchstress.leaderboard.protocols import CORRUPTIONS, PROTOCOLS
 
 N = 40
 

@@ -14,7 +14,7 @@ from tests.support.tasks import CASES, segmenter
 from tests.support.team import free_port
 from torchstress.attacks import PGD
 from torchstress.core.errors import InputError
-from torchstress.probing.sweeps.resampling import resampled_cells
+from torchstress.studies.sweep.resampling import resampled_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.core.errors.TorchstressWarning")
 every_task = pytest.mark.parametrize("task", CASES)
@@ -79,9 +79,7 @@ def test_the_curve_the_monitor_and_a_bare_attack(task):
 def test_compare_tests_the_leading_metric(task):
     model, x, y = CASES[task]()
     models = {"good": model, "same": model, "bad": lambda x: -model(x)}
-    results = ts.vision.CompositionalExperiment(
-        models, x, y, ["blur"], "none", [0, 0.4], task=task, verbose=False
-    ).run()
+    results = ts.CompositionalExperiment(models, x, y, ["blur"], "none", [0, 0.4], task=task, verbose=False).run()
     comparison = ts.compare(results, metric="rmse" if task == "regression" else None)
     outcomes = {(change.model, change.outcome) for change in comparison.changes if change.condition != "clean"}
     assert outcomes == {("same", "unclear"), ("bad", "worse")}
@@ -94,7 +92,7 @@ def test_compare_tests_the_leading_metric(task):
 def test_each_model_of_an_experiment_has_its_own_gallery():
     model, x, _ = CASES["embedding"]()
     models = {"plain": model, "negated": lambda x: -model(x)}
-    results = ts.vision.CompositionalExperiment(
+    results = ts.CompositionalExperiment(
         models, x, None, ["blur"], "none", [0, 1], task="embedding", verbose=False
     ).run()
     plain, negated = (sweep.metric("cosine_drift") for sweep in results.sweeps.values())

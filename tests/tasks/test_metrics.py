@@ -10,7 +10,7 @@ from torch.nn import functional
 import torchstress as ts
 from tests.support.tasks import CASES, segmenter
 from torchstress.core.errors import InputError
-from torchstress.probing.sweeps import resampling
+from torchstress.studies.sweep import resampling
 from torchstress.tasks import MultiLabel, Regression, Segmentation, maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.core.errors.TorchstressWarning")

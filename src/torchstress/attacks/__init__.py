@@ -1,6 +1,5 @@
 """Adversarial attacks behind one interface: `build(name, eps=...)(model, x, y)`."""
 
-from torchstress._moved import import_on_access
 from torchstress.attacks.adaptive import BPDA, EoT
 from torchstress.attacks.attack_report import AttackReport
 from torchstress.attacks.autoattack import APGDCE, AutoAttack
@@ -15,10 +14,10 @@ from torchstress.attacks.pgd import FGSM, PGD
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.registry import build
 from torchstress.attacks.result import AttackResult
-from torchstress.core.norms import Norm
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.constraints import Constraints
+from torchstress.threats.norms import Norm
+from torchstress.threats.threat import Threat
 
 __all__ = [
     "APGDCE",
@@ -44,5 +43,3 @@ __all__ = [
     "Threat",
     "build",
 ]
-
-import_on_access(__name__)

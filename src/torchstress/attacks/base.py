@@ -18,10 +18,8 @@ from torchstress.attacks.result import AttackResult, in_units, joined, joined_cl
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct, warn
-from torchstress.core.norms import Norm
 from torchstress.core.provenance import provenance
 from torchstress.core.rows import per_row, piecewise, working_dtype
-from torchstress.core.threat import Threat
 from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization
 from torchstress.runtime.checks.memory import Checked, check_once
 from torchstress.runtime.checks.model import ModelChecks
@@ -37,6 +35,8 @@ from torchstress.tasks.chance import chance_findings
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.goals import ANY_CLASS, Goal, SoftLabels
 from torchstress.tasks.registry import CLASSIFICATION, as_task
+from torchstress.threats.norms import Norm
+from torchstress.threats.threat import Threat
 from torchstress.transforms.sound.clips import Padded, are_unequal_clips
 
 UNSTATED_BOUNDS = (0.0, 1.0)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.problem import Problem, Search
-from torchstress.core.threat import STEP_SLACK
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.threat import STEP_SLACK
 
 Climb = Callable[[Engine, Problem, int, float | None, bool], Search]
 """PGD's search, given the steps, their size as a multiple of eps (None: its alpha), and whether to start at random."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchstress.core.checks import extremes
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.core.threat import Threat
 from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
+from torchstress.threats.threat import Threat
 
 
 @dataclass(frozen=True)

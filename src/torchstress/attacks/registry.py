@@ -18,8 +18,8 @@ from torchstress.attacks.min_norm.attack import MinNorm
 from torchstress.attacks.pgd import FGSM, PGD
 from torchstress.attacks.problem import Problem, Search
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.norms import Norm, as_norm
 from torchstress.runtime.engine import Engine
+from torchstress.threats.norms import Norm, as_norm
 
 
 class NoAttack(Attack):

@@ -5,8 +5,8 @@ from torchstress.audio.dri import DecoderRobustnessIndex
 from torchstress.audio.dri_result import DRIResult, TransformResult
 from torchstress.audio.suite import AcousticTransform, make_acoustic_transform_suite
 from torchstress.core.distances.label_distances import EditDistance, HierarchyDistance, TableDistance
-from torchstress.core.norms import SNR
 from torchstress.loading.audio import load_audio
+from torchstress.threats.norms import SNR
 from torchstress.transforms.chain import TransformChain
 from torchstress.transforms.sound.amplitude import AdditiveNoise, AmplitudeScale, ClickDropout, PinkNoise
 from torchstress.transforms.sound.filters import MultipathEcho, SpectralMask

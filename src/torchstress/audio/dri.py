@@ -13,10 +13,10 @@ from torchstress.audio.inputs import Classifier, as_model
 from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding, warn
-from torchstress.probing.structure.observer import as_distance
-from torchstress.probing.structure.probe import SCAN_POINTS, StructureProbe, even_levels
-from torchstress.probing.structure.result import ProbeResult
 from torchstress.runtime.placement import CPU, model_device
+from torchstress.studies.structure.observer import as_distance
+from torchstress.studies.structure.probe import SCAN_POINTS, StructureProbe, even_levels
+from torchstress.studies.structure.result import ProbeResult
 from torchstress.transforms.base import Transform
 from torchstress.transforms.catalog import named_transforms
 from torchstress.transforms.sound.catalog import STANDARD

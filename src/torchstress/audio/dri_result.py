@@ -11,8 +11,8 @@ from torchstress.core import stats
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Facts, Section, Table
 from torchstress.core.text import percent, percent_with_interval
-from torchstress.probing.index import Index, index_value, index_with_interval
-from torchstress.probing.structure.result import ProbeResult
+from torchstress.studies.index import Index, index_value, index_with_interval
+from torchstress.studies.structure.result import ProbeResult
 
 
 class TransformResult(NamedTuple):

@@ -8,8 +8,8 @@ from pathlib import Path
 from torchstress.cli import inputs, options, outputs, sweep
 from torchstress.core.errors import InputError, StoreError, unknown
 from torchstress.core.result import Result, load
-from torchstress.probing import compare
 from torchstress.runtime.distributed import launched_rank
+from torchstress.studies.compare.compare import compare
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 # What trainers save beside the weights.

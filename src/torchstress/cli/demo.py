@@ -9,7 +9,7 @@ import torch
 from torchstress.cli import options, outputs, paths
 from torchstress.core.records import write_atomic
 from torchstress.report import plot_curves
-from torchstress.vision.demo import run_demo
+from torchstress.studies.experiment.demo import run_demo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

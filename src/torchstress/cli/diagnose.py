@@ -5,7 +5,7 @@ import argparse
 from torchstress.cli import inputs, options, outputs
 from torchstress.core.errors import InputError
 from torchstress.loading.data.image_set import printable
-from torchstress.probing import diagnose
+from torchstress.studies.diagnose.diagnose import diagnose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

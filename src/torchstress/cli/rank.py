@@ -7,10 +7,12 @@ from pathlib import Path
 from torchstress.cli import inputs, options, outputs
 from torchstress.core.errors import InputError, StoreError
 from torchstress.core.result import Result, load
+from torchstress.leaderboard.evaluation import robustbench_eval
+from torchstress.leaderboard.protocols import protocol_for
+from torchstress.leaderboard.ranking import rank_result
+from torchstress.leaderboard.result import RobustBenchResult
 from torchstress.loading.robustbench_zoo import PREPROCESSINGS
 from torchstress.runtime.distributed import launched_rank
-from torchstress.vision.robustbench import RobustBenchResult, rank_result, robustbench_eval
-from torchstress.vision.robustbench.protocols import protocol_for
 
 _EXPORTS = ("submission", "markdown", "latex")
 

@@ -9,8 +9,9 @@ from torchstress.core.errors import InputError
 from torchstress.loading.data.image_set import printable
 from torchstress.loading.models import LoadedModel
 from torchstress.loading.models.onnx import OnnxModel
+from torchstress.studies.experiment.experiment import CompositionalExperiment
+from torchstress.studies.experiment.results import CompositionalResults
 from torchstress.transforms import get_all_perturbations, get_corruptions
-from torchstress.vision import CompositionalExperiment, CompositionalResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

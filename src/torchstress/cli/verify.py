@@ -5,7 +5,7 @@ import argparse
 from torchstress.cli import inputs, options, outputs
 from torchstress.cli.rank import add_board_data_options, name_the_board
 from torchstress.core.result import load
-from torchstress.vision.robustbench import verify
+from torchstress.leaderboard.verification import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,1 @@
-"""What every layer shares: errors, checks, keys, distances, threat models, statistics and results."""
-
-from torchstress._moved import import_on_access
-
-import_on_access(__name__)
+"""What every layer shares: errors, checks, keys, distances, statistics and results."""

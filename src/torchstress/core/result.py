@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -15,6 +14,7 @@ from torch import Tensor
 from torchstress.core import records
 from torchstress.core.errors import StoreError, TorchstressWarning
 from torchstress.core.findings import Finding, distinct
+from torchstress.core.kinds import MODULES
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import exports, sections_text
 
@@ -255,10 +255,8 @@ def _is_setting(value: Any) -> bool:
 
 def _rebuild(header: dict[str, Any], prefix: str, arrays: Mapping[str, Tensor]) -> Result:
     kind = header["kind"]
-    package = kind.partition(".")[0]
-    if kind not in _KINDS and package.isalpha():
-        with suppress(ModuleNotFoundError):
-            importlib.import_module(f"torchstress.{package}")
+    if kind in MODULES:
+        importlib.import_module(f"torchstress.{MODULES[kind]}")
     if kind not in _KINDS:
         raise StoreError(f"The file holds a result of the unknown kind {kind!r}. Upgrade torchstress.")
     return _KINDS[kind](

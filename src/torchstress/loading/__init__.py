@@ -1,6 +1,5 @@
 """Models and data from names and files. Nothing here unpickles code."""
 
-from torchstress._moved import import_on_access
 from torchstress.loading.data import load_data
 from torchstress.loading.data.folders import ImageFolder
 from torchstress.loading.images import Preprocess
@@ -9,5 +8,3 @@ from torchstress.loading.normalized import Normalized
 from torchstress.loading.weights import load_weights
 
 __all__ = ["ImageFolder", "LoadedModel", "Normalized", "Preprocess", "load_data", "load_model", "load_weights"]
-
-import_on_access(__name__)

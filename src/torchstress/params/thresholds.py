@@ -13,7 +13,7 @@ from torchstress.core.checks import as_count, as_number
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.params.evaluator import EvaluateFn, Evaluator, Scores
 from torchstress.params.inputs import as_dim, as_names, as_params
-from torchstress.probing.threshold import first_crossing
+from torchstress.studies.threshold import first_crossing
 
 DIRECTIONS = ("increase", "decrease")
 REACH = 1000

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchstress.attacks.search.ascent import ascend
 from torchstress.core import keys
 from torchstress.core.rows import choose
-from torchstress.core.threat import Threat
 from torchstress.rl.policy import Policy
+from torchstress.threats.threat import Threat
 
 # In radii. The first step can cross the ball to any corner; the last ones settle on a maximum inside it.
 _FIRST_STEP, _LAST_STEP = 2.0, 0.25

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
 import torch
 
 from torchstress.core.checks import as_count
-from torchstress.core.errors import InputError
+from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.core.provenance import device_name, provenance
 from torchstress.core.records import Record
@@ -36,9 +36,37 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 Check = Callable[[Engine, Samples], Iterable[Finding]]
 
 
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments that every study takes.
+
+    Args:
+        device: Where to run. By default a GPU, if there is one.
+        seed: Decides the transforms' noise, the attack's starts and all other draws. By default 0.
+        batch_size: Samples per model call. By default as many as fit.
+        checkpoint_dir: A folder for finished shards, from which an interrupted run resumes.
+        shard_size: Samples per shard.
+        distributed: Whether to share the work with the other processes. By default, only under `torchrun`.
+        verbose: Whether to print an estimate and a progress bar.
+        budget: A limit on the estimated time and cost. By default there is none.
+        confirm: Run even above the budget.
+        cuda_graph: Whether gradient searches replay the model's passes on small batches as CUDA graphs.
+    """
+
+    device: str | torch.device | None
+    seed: int
+    batch_size: int | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    shard_size: int | None
+    distributed: bool | None
+    verbose: bool
+    budget: Budget | None
+    confirm: bool
+    cuda_graph: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What every study takes, under these names. Without a `budget`, no run needs `confirm`."""
+    """`RunOptions`, checked and with their defaults. Without a `budget`, no run needs `confirm`."""
 
     device: str | torch.device | None = None
     seed: int = 0
@@ -60,6 +88,14 @@ class Options:
                 object.__setattr__(self, name, as_count(size, name))
         if not isinstance(self.budget, Budget | None):
             raise InputError(f"budget is {self.budget!r}. Give a torchstress.Budget(hours=..., dollars=...).")
+
+    @classmethod
+    def of(cls, given: RunOptions, **defaults: Any) -> Self:
+        """From a study's `**options`. `defaults` are those of that study, where they differ from the usual ones."""
+        for name in given.keys() - RunOptions.__optional_keys__:
+            raise unknown("option", name, sorted(RunOptions.__optional_keys__))
+        settings: dict[str, Any] = {**defaults, **given}
+        return cls(**settings)
 
     @property
     def is_limited(self) -> bool:

@@ -15,12 +15,12 @@ from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding
 from torchstress.core.records import Record
 from torchstress.core.rows import choose
-from torchstress.core.threat import STEP_SLACK, Threat
 from torchstress.runtime.shards import findings_header
 from torchstress.security.white_box import has_gradients
 from torchstress.tabular.adapter import Table
 from torchstress.tabular.encoding import with_nan
 from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.threat import STEP_SLACK, Threat
 
 ACCESS = ("labels", "scores", "gradients", "trees")
 _ATTACKS = {

@@ -14,10 +14,8 @@ from torchstress.attacks.blackbox.query import failure_findings
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
-from torchstress.core.norms import Norm, as_norm
 from torchstress.core.records import Record, digest
 from torchstress.core.text import some
-from torchstress.core.threat import Threat
 from torchstress.runtime.cost import Budget
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job
@@ -31,6 +29,8 @@ from torchstress.tabular.constraints import Constraints, as_constraints
 from torchstress.tabular.encoding import positive_index
 from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.chance import chance_findings
+from torchstress.threats.norms import Norm, as_norm
+from torchstress.threats.threat import Threat
 
 DEFAULT_SHARE_OF_RANGE = 0.05
 _CURVE = (0.125, 0.25, 0.5, 1, 2, 4, 8)

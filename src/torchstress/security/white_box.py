@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.core.threat import Threat
-from torchstress.probing.diagnostics.diagnose import diagnose
 from torchstress.security.evasion_result import EvasionResult
+from torchstress.studies.diagnose.diagnose import diagnose
 from torchstress.tabular.adapter import Table
+from torchstress.threats.threat import Threat
 
 # Of the samples that the gradient attack left standing; a stray one is no sign of masking.
 _TOLERATED_SHARE = 0.05

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from torchstress.core import checks, keys
 from torchstress.core.findings import Finding
-from torchstress.core.norms import Norm
 from torchstress.core.text import some
-from torchstress.core.threat import STEP_SLACK, Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.constraints import Constraints, as_constraints, extremes
 from torchstress.tabular.encoding import Schema, as_label_array, encode, is_frame, is_sparse, with_nan
@@ -24,6 +22,8 @@ from torchstress.tabular.tree_readers import UnreadableModelError
 from torchstress.tasks.base import Task
 from torchstress.tasks.goals import TARGET_RULES
 from torchstress.tasks.registry import CLASSIFICATION
+from torchstress.threats.norms import Norm
+from torchstress.threats.threat import STEP_SLACK, Threat
 
 _EXAMPLES_PER_CLASS = 32
 _UNLIKE_SCALES = 1000

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.norms import Norm
 from torchstress.core.text import some
-from torchstress.core.threat import Threat
 from torchstress.tabular.encoding import LARGEST_EXACT, Schema, encode, is_frame, with_nan
 from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.norms import Norm
+from torchstress.threats.threat import Threat
 
 __all__ = ["Constraints"]
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchstress.core.errors import InputError
 from torchstress.core.rows import along, choose
-from torchstress.core.threat import STEP_SLACK, Threat
 from torchstress.tabular.encoding import MISSING
+from torchstress.threats.threat import STEP_SLACK, Threat
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,14 +9,14 @@ from torchstress.core import stats
 from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError
 from torchstress.core.findings import DISQUALIFYING, distinct
-from torchstress.core.norms import as_norm
 from torchstress.core.result import Result, load
 from torchstress.core.text import percent, percent_with_interval
-from torchstress.probing.comparison.compare import Source, compare
-from torchstress.probing.comparison.entries import CLEAN, models_in
-from torchstress.probing.sweeps.result import SweepResult
-from torchstress.probing.sweeps.sweep import sweep
 from torchstress.runtime.engine import Model
+from torchstress.studies.compare.compare import Source, compare
+from torchstress.studies.compare.entries import CLEAN, models_in
+from torchstress.studies.sweep.result import SweepResult
+from torchstress.studies.sweep.sweep import sweep
+from torchstress.threats.norms import as_norm
 
 _ROUNDING = 1e-12
 

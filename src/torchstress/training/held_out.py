@@ -13,12 +13,7 @@ from torchstress.attacks.registry import as_attack
 from torchstress.core import checks, keys, records
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
-from torchstress.core.norms import Norm
 from torchstress.core.rows import per_row, working_dtype
-from torchstress.probing.model_study import task_samples
-from torchstress.probing.sound import checked_rate, is_sound, sound_attack, sound_samples
-from torchstress.probing.sweeps.cells import Column, attack_columns, measure_columns
-from torchstress.probing.sweeps.metrics import over_cells
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization
 from torchstress.runtime.checks.memory import check_once
 from torchstress.runtime.checks.model import ModelChecks
@@ -27,8 +22,13 @@ from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU, placed
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.sizes import any_size_samples
+from torchstress.studies.model_study import task_samples
+from torchstress.studies.sound import checked_rate, is_sound, sound_attack, sound_samples
+from torchstress.studies.sweep.cells import Column, attack_columns, measure_columns
+from torchstress.studies.sweep.metrics import over_cells
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import as_task
+from torchstress.threats.norms import Norm
 from torchstress.transforms.catalog import named_transforms, takes_images
 from torchstress.transforms.waveform import rate_findings
 

@@ -11,7 +11,6 @@ from torchstress.attacks.base import Attack
 from torchstress.core import checks, records
 from torchstress.core.errors import InputError, ResourceError, TorchstressWarning
 from torchstress.core.findings import GUESSING, Finding, warn
-from torchstress.core.norms import Norm
 from torchstress.core.records import Record
 from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.runtime.distributed import Team
@@ -19,6 +18,7 @@ from torchstress.runtime.engine import Engine, unwrap_model
 from torchstress.runtime.isolation import uncompiled, weights_kept
 from torchstress.runtime.placement import CPU, model_device, synchronize
 from torchstress.tasks.base import Task
+from torchstress.threats.norms import Norm
 from torchstress.training import ranks
 from torchstress.training.held_out import HeldOut
 from torchstress.training.pace import Pace

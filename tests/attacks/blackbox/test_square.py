@@ -4,9 +4,9 @@ import torch
 from torchstress.attacks.blackbox.square import search_windows, square_search, stripes
 from torchstress.attacks.problem import Problem
 from torchstress.core import keys
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.classification import margin
+from torchstress.threats.threat import Threat
 
 
 def case(shape, norm, slack):

@@ -8,8 +8,8 @@ from tests.support.models import Calls, classified
 from torchstress.attacks import PGD, Fast
 from torchstress.attacks.fast.masking import MaskingCheck
 from torchstress.core.errors import InputError
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
+from torchstress.threats.threat import Threat
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 EPS = 0.02

@@ -18,9 +18,9 @@ from torchstress.attacks.fast.trajectories import Trajectories
 from torchstress.attacks.search.batching import Batching, Counts, Planner, use_batching
 from torchstress.attacks.search.runner import Runner, run
 from torchstress.attacks.search.step import Method, step
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.meter import metered
+from torchstress.threats.threat import Threat
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 ATTACKS = [(Fast, "Linf", 0.02), (Fast, "L2", 0.3), (PGD, "Linf", 0.02)]

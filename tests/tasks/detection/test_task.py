@@ -91,7 +91,7 @@ def test_the_curve_compare_and_the_monitor(result):
     comparison = ts.compare({"sharp": result, "soft": swept(Rectangles(25.0))})
     assert comparison.worse
     options = {"task": "detection", "verbose": False}
-    experiment = ts.vision.CompositionalExperiment({"m": MODEL}, IMAGES, TARGETS, ["fog"], "none", [0, 1], **options)
+    experiment = ts.CompositionalExperiment({"m": MODEL}, IMAGES, TARGETS, ["fog"], "none", [0, 1], **options)
     assert torch.equal(experiment.run().sweeps["m"].metric("ap"), result.metric("ap"))
     figures = ts.training.RobustnessMonitor(IMAGES, TARGETS, ["fog"], 1.0, task="detection")(MODEL)
     assert [figures["robustness/clean"], figures["robustness/fog"]] == pytest.approx(result.metric("ap")[0].tolist())

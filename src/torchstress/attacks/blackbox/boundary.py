@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchstress.attacks.blackbox.oracle import Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack, approach, find_start
-from torchstress.core.threat import STEP_SLACK
+from torchstress.threats.threat import STEP_SLACK
 
 _ADAPTATION = 1.5
 

@@ -12,8 +12,8 @@ from torchstress.attacks.blackbox.query import QueryAttack, try_examples
 from torchstress.attacks.problem import Problem, Search
 from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError
-from torchstress.core.threat import STEP_SLACK
 from torchstress.runtime.engine import Engine
+from torchstress.threats.threat import STEP_SLACK
 
 _DRAWS = 44
 _PACE = 0.6

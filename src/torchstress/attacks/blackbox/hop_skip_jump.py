@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchstress.attacks.blackbox.oracle import TINY, Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack, approach, find_start
-from torchstress.core.threat import STEP_SLACK
+from torchstress.threats.threat import STEP_SLACK
 
 # Probe sizes, as shares of the distance. Wide probes see past the flat steps of trees; narrow ones follow a curve.
 _PROBES = (0.6, 0.25, 0.6, 0.08)

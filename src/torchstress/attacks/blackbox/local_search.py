@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.blackbox.oracle import TINY, Oracle, pick
-from torchstress.core.threat import STEP_SLACK
+from torchstress.threats.threat import STEP_SLACK
 
 _FEWEST_CHANGED, _MOST_CHANGED = 2, 6
 # On a narrow table, changing more would undo what has been found.

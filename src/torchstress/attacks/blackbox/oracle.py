@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchstress.attacks.problem import Problem
 from torchstress.core import keys
-from torchstress.core.threat import STEP_SLACK
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.encoding import MISSING
 from torchstress.tasks.classification import Classification
+from torchstress.threats.threat import STEP_SLACK
 
 TINY = 1e-30
 

@@ -10,8 +10,8 @@ from torchstress.attacks.search.runner import run
 from torchstress.attacks.search.step import Method, State
 from torchstress.core import keys
 from torchstress.core.rows import along, choose
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
+from torchstress.threats.threat import Threat
 
 _WINDOWS = (0.4, 0.01)
 _DRAWS = 2**14

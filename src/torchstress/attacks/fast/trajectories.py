@@ -11,8 +11,8 @@ from torchstress.attacks.fast.state import SampleState
 from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.step import Method, State
 from torchstress.core.rows import along, choose
-from torchstress.core.threat import Threat
 from torchstress.tasks.classification import Classification
+from torchstress.threats.threat import Threat
 
 _TINY = 1e-30
 _TO_THE_EDGE = 1e3

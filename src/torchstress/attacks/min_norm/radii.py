@@ -19,11 +19,11 @@ from torchstress.attacks.search.step import Method, State
 from torchstress.core import keys
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.rows import along, choose
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.registry import CLASSIFICATION
+from torchstress.threats.threat import Threat
 
 COPIES = 12
 """Of each sample, beyond those of the attack."""

@@ -15,9 +15,9 @@ from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.runner import run
 from torchstress.attacks.search.step import Method, State, take
 from torchstress.core.rows import along, choose, scaled
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.classification import Classification
+from torchstress.threats.threat import Threat
 
 _TINY = 1e-30
 _GROWTH = 1.2

@@ -12,8 +12,8 @@ from torchstress.attacks.search.step import Method, State
 from torchstress.core.checks import extremes
 from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
-from torchstress.core.threat import Threat
 from torchstress.runtime.engine import Engine
+from torchstress.threats.threat import Threat
 
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 """`(outputs, row_indices) -> (value, solved)`. `solved` is None where no row is ever finished early."""

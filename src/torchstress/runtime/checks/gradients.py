@@ -11,11 +11,11 @@ from torch import Tensor
 from torchstress.core import keys
 from torchstress.core.errors import ResourceError
 from torchstress.core.rows import along
-from torchstress.core.threat import Threat
 from torchstress.runtime.checks.outcome import Outcome, judged
 from torchstress.runtime.checks.rounding import resolution
 from torchstress.runtime.engine import Engine, NoGradientError, is_out_of_memory
 from torchstress.tasks.base import Task
+from torchstress.threats.threat import Threat
 
 BPDA_MEND = "Wrap the step that rounds, thresholds or detaches in torchstress.attacks.BPDA, and attack that model."
 _SCREENED, _FEWEST_PROBES, _MOST_PROBES = 4, 16, 32

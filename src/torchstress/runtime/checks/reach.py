@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchstress.core.findings import Finding
 from torchstress.core.text import percent
-from torchstress.core.threat import Threat
+from torchstress.threats.threat import Threat
 
 _WIDE_RANGE = 16
 

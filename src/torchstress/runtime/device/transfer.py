@@ -89,7 +89,7 @@ def draws_nothing(source: Any) -> bool:
         return source.num_workers > 0 or (source.collate_fn is data.default_collate and draws_nothing(source.dataset))
     if kind is data.Subset:
         return draws_nothing(source.dataset)
-    if kind.__module__.startswith(("torchstress.loading.", "torchstress.vision.robustbench.imagenet")):
+    if kind.__module__.startswith(("torchstress.loading.", "torchstress.leaderboard.imagenet")):
         if getattr(source, "reads_foreign_items", False):
             return False
         return getattr(source, "preprocess", None) is None or draws_nothing(source.preprocess)

@@ -1,0 +1,28 @@
+"""The module that defines each stored kind of result. A kind never changes, so modules are free to move."""
+
+MODULES = {
+    "attacks.attack": "attacks.attack_report",
+    "audio.dri": "audio.dri_result",
+    "params.campaign": "params.campaign_result",
+    "params.composition": "params.compositional",
+    "params.mri": "params.mri_result",
+    "probing.comparison": "studies.compare.result",
+    "probing.curve": "studies.curve",
+    "probing.diagnosis": "studies.diagnose.result",
+    "probing.evaluation": "studies.sweep.evaluation",
+    "probing.interactions": "studies.structure.interactions",
+    "probing.structure": "studies.structure.result",
+    "probing.sweep": "studies.sweep.result",
+    "probing.worst_case": "studies.worst_case.result",
+    "rl.evaluation": "rl.result",
+    "security.drift": "security.drift_result",
+    "security.evasion": "security.evasion_result",
+    "security.poisoning": "security.poisoning_result",
+    "security.report": "security.summary",
+    "vision.compositional": "studies.experiment.results",
+    "vision.head_to_head": "leaderboard.head_to_head",
+    "vision.ranking": "leaderboard.ranking",
+    "vision.robustbench": "leaderboard.result",
+    "vision.transfer": "studies.transfer.result",
+    "vision.verification": "leaderboard.verified",
+}

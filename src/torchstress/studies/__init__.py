@@ -1,0 +1,1 @@
+"""The studies that serve any task and any kind of input."""

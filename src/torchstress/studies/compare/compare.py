@@ -1,0 +1,158 @@
+"""`compare`: whether one model is worse than another by more than the choice of samples explains."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchstress.core.checks import as_number
+from torchstress.core.errors import InputError, unknown
+from torchstress.core.findings import DISQUALIFYING, INACCURATE, warn
+from torchstress.core.provenance import provenance
+from torchstress.core.result import Result, load
+from torchstress.studies.compare.entries import ModelCells, models_in, shared_conditions
+from torchstress.studies.compare.result import ComparisonResult
+
+Source = Result | str | os.PathLike[str]
+
+
+def compare(
+    *results: Source | Iterable[Source] | Mapping[str, Source],
+    baseline: str | None = None,
+    alpha: float = 0.05,
+    metric: str | None = None,
+) -> ComparisonResult:
+    """Test each model against a baseline, under every condition that all were measured under.
+
+    The test is McNemar's exact one for the accuracy, and a paired bootstrap over the samples for any other metric,
+    with Holm's adjustment.
+
+    Results on different samples, or with different settings
+    under one name, are refused. Image files are paired by their source, so each model may have its own preprocessing.
+
+    Args:
+        *results: Sweeps, single evaluations or experiments, or the paths that they were saved to. A dict names them. In
+            two runs of an experiment with several models, each is tested against its namesake.
+        baseline: A name, or "best" for the best mean. By default the first.
+        alpha: The chance of any false "worse" or "better", over all tests together.
+        metric: What is tested. By default the task's leading metric.
+
+    Returns:
+        The differences, with intervals and adjusted p-values. See `worse` and `better`.
+
+    Examples:
+        >>> from torchstress import sweep
+        >>> x, y = torch.rand(20, 1, 8, 8), torch.arange(20) % 10
+        >>> result = sweep(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)), x, y, ["blur"])
+        >>> compare({"before": result, "after": result}).worse
+        []
+    """
+    if not 0 < as_number(alpha, "alpha", 0, 1) < 1:
+        raise InputError(f"alpha is {alpha!r}. Give a chance between 0 and 1, such as 0.05.")
+    entries = _entries([pair for item in results for pair in _labelled(item)])
+    names = [entry.name for entry in entries]
+    if len(entries) < 2:
+        raise InputError(f"A comparison needs at least two models, but there is only {names}. Give another result.")
+    if baseline not in (None, "best", *names):
+        raise unknown("baseline", baseline, [*names, "best"])
+    conditions, doubts = shared_conditions(entries)
+    correct = torch.stack([torch.stack([entry.cells[name].correct.bool() for name in conditions]) for entry in entries])
+    # An attack that failed on one model makes it look better, so each model's own doubts come along.
+    inherited: dict[str, tuple[Any, list[str]]] = {}
+    for entry in entries:
+        for finding in (finding for source in entry.sources for finding in source.all_findings()):
+            inherited.setdefault(finding.code, (finding, []))[1].append(entry.name)
+    findings = [
+        replace(finding, evidence=f"In {', '.join(dict.fromkeys(owners))}: {finding.evidence}")
+        for finding, owners in inherited.values()
+    ]
+    picked = baseline == "best" and baseline not in names
+    result = ComparisonResult(
+        {"correct": correct},
+        axes={"model": names, "condition": conditions},
+        metadata={"baseline": baseline or names[0], "baseline_is_best": picked, "alpha": float(alpha)},
+        provenance=provenance(
+            data_fingerprint=entries[0].sources[0].provenance.get("data_fingerprint"),
+            weights_sha256={entry.name: _recorded(entry, "weights_sha256") for entry in entries},
+            seeds={entry.name: _recorded(entry, "seed") for entry in entries},
+        ),
+        findings=[*doubts, *findings],
+    )
+    for name, codes in (("inaccurate", INACCURATE), ("unsound", DISQUALIFYING)):
+        if owners := {owner for code in codes if code in inherited for owner in inherited[code][1]}:
+            result.metadata[name] = [model for model in names if model in owners]
+    if "labels" in (first := entries[0].sources[0].metadata):
+        result.metadata["labels"] = first["labels"]
+    _add_metric(result, entries, metric)
+    if picked:
+        result.metadata["baseline"] = result.best
+    warn(doubts)
+    return result
+
+
+def _add_metric(result: ComparisonResult, entries: list[ModelCells], name: str | None) -> None:
+    """The values and draws of the metric that is tested, unless that is the fraction of samples that are right."""
+    figures = [[entry.cells[condition].figures for condition in result.conditions] for entry in entries]
+    shared = [known for known in figures[0][0] if all(known in cell for row in figures for cell in row)]
+    if name not in (None, "accuracy", *shared):
+        raise unknown("metric to compare", name, [*shared, "accuracy"])
+    if name == "accuracy" or not shared:
+        return
+    result.metadata["metric"] = name = name or shared[0]
+    if name == entries[0].sources[0].metadata.get("verdict_metric"):
+        return
+    values = torch.tensor([[cell[name][0] for cell in row] for row in figures], dtype=torch.float64)
+    result.arrays["metric"] = values
+    result.arrays["resampled"] = torch.stack([torch.stack([cell[name][1] for cell in row]) for row in figures])
+    is_error = name in entries[0].sources[0].metadata["errors"]
+    is_fraction = not is_error and not bool(((values < 0) | (values > 1)).any())
+    result.metadata |= {"metric_is_error": is_error, "metric_is_fraction": is_fraction}
+
+
+def _recorded(entry: ModelCells, field: str) -> str:
+    return ", ".join(dict.fromkeys(str(source.provenance.get(field, "unknown")) for source in entry.sources))
+
+
+def _labelled(item: Any) -> list[tuple[str | None, str | None, Result]]:
+    """`(the caller's name, the path, the result)` for each result in one argument."""
+    if isinstance(item, Result):
+        return [(None, None, item)]
+    if isinstance(item, str | os.PathLike):
+        return [(None, str(Path(item)).removesuffix(".safetensors"), load(item))]
+    if isinstance(item, Mapping):
+        return [(str(name), path, result) for name, value in item.items() for _, path, result in _labelled(value)]
+    if isinstance(item, Iterable) and not isinstance(item, torch.Tensor | torch.nn.Module | bytes):
+        return [found for value in item for found in _labelled(value)]
+    raise InputError(f"Cannot compare a {type(item).__name__}. Give results, such as those of torchstress.sweep.")
+
+
+def _entries(labelled: list[tuple[str | None, str | None, Result]]) -> list[ModelCells]:
+    """One entry per model. It is named by the caller, else by itself, else by its file, else by its position.
+
+    Runs of one experiment are one entry each, so that every model meets its namesake.
+    """
+    contents = [models_in(result) for _, _, result in labelled]
+    reruns = len(contents) > 1 and all(len(models.keys() & contents[0].keys()) > 1 for models in contents)
+    entries, fallbacks = [], []
+    for (given, path, result), models in zip(labelled, contents, strict=True):
+        if not models:
+            raise InputError(
+                f"{given or path or 'One result'} is a {type(result).__name__}, which has no right-or-wrong verdict "
+                "per sample. Compare sweeps, experiments or RobustBench evaluations."
+            )
+        if reruns:
+            models = {"run": {f"{model}: {c}": cell for model, cells in models.items() for c, cell in cells.items()}}
+        for model, cells in models.items():
+            suffix = f": {model}" if len(models) > 1 else ""
+            entries.append(ModelCells(model if given is None else given + suffix, cells))
+            fallbacks.append(None if given or path is None else path + suffix)
+    for choices in (fallbacks, [f"{entry.name} #{index}" for index, entry in enumerate(entries, 1)]):
+        names = [entry.name for entry in entries]
+        entries = [
+            replace(entry, name=choice) if choice and names.count(entry.name) > 1 else entry
+            for entry, choice in zip(entries, choices, strict=True)
+        ]
+    return entries

@@ -1,0 +1,228 @@
+"""`robustness_curve`: accuracy against eps, from each sample's smallest successful perturbation."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from torchstress.attacks.base import Attack
+from torchstress.attacks.min_norm.radii import COPIES, smallest_perturbations
+from torchstress.attacks.registry import as_attack
+from torchstress.core import checks
+from torchstress.core.errors import InputError
+from torchstress.core.findings import distinct, inaccuracy
+from torchstress.core.records import Record
+from torchstress.core.result import Result
+from torchstress.core.sections import Curve, Curves, Section, Table
+from torchstress.core.stats import share, wilson_interval
+from torchstress.core.text import eps_text, percent, percent_with_interval
+from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
+from torchstress.runtime.engine import Engine, Model
+from torchstress.runtime.samples import Shard
+from torchstress.runtime.shards import Job, findings_header
+from torchstress.runtime.sizes import any_size_samples
+from torchstress.runtime.study import Options, RunOptions
+from torchstress.studies.model_replay import replay_model
+from torchstress.studies.model_study import Setup, on_device, task_samples
+from torchstress.studies.sound import checked_rate, is_sound, sound_attack, sound_samples
+from torchstress.tasks.base import Task
+from torchstress.tasks.registry import as_task
+from torchstress.threats.norms import Norm
+
+_LEVELS = 8
+_PLOT_POINTS = 129
+
+
+class RobustnessCurve(Result):
+    """Accuracy at any eps up to the largest searched. Every radius belongs to a checked example."""
+
+    kind = "probing.curve"
+    title = "Robustness curve"
+
+    @property
+    def radius(self) -> Tensor:
+        """Per sample: 0 if wrong when clean, infinite if not fooled within the largest eps."""
+        return self.arrays["radius"]
+
+    @property
+    def eps(self) -> list[float]:
+        """The levels at which the attack ran in full, after 0."""
+        return self.axes["eps"]
+
+    @property
+    def accuracy(self) -> Tensor:
+        """At each of `eps`."""
+        return share(self._robust(self.eps))
+
+    def accuracy_at(self, eps: float) -> float:
+        """Read the curve. Between two of its radii this rests on a shorter search, and can be several points too high.
+
+        Args:
+            eps: A radius in input units, up to the curve's largest.
+
+        Returns:
+            The robust accuracy, from 0 to 1.
+        """
+        return float(share(self._robust([checks.as_number(eps, "eps", 0, self.eps[-1])])))
+
+    @property
+    def median_radius(self) -> float:
+        """The eps that fools half of the samples that are right when clean; NaN if there are none."""
+        radii = self.radius[self.radius > 0]
+        return float(radii.median()) if len(radii) else math.nan
+
+    def _robust(self, eps: list[float]) -> Tensor:
+        return self.radius > torch.tensor(eps, dtype=self.radius.dtype)[:, None]
+
+    def _text(self, eps: float) -> str:
+        return eps_text(eps, self.metadata["norm"])
+
+    def rows(self) -> list[dict[str, Any]]:
+        robust = self._robust(self.eps)
+        columns = (values.tolist() for values in (share(robust), *wilson_interval(robust)))
+        shared = {"attack": self.metadata["attack"], "norm": self.metadata["norm"], "n_samples": len(self.radius)}
+        return [
+            {**shared, "eps": eps, "accuracy": value, "accuracy_low": low, "accuracy_high": high, "is_estimate": True}
+            for eps, value, low, high in zip(self.eps, *columns, strict=True)
+        ]
+
+    def verdict(self) -> list[str]:
+        accuracy, limit, median = self.accuracy.tolist(), self._text(self.eps[-1]), self.median_radius
+        said = [
+            f"The accuracy of {self.metadata['model_name']} goes from {percent(accuracy[0])} on clean input to "
+            f"{percent(accuracy[-1])} at {self.metadata['norm']} eps {limit} "
+            "(an estimate: a stronger attack can only lower it)."
+        ]
+        if doubt := inaccuracy(self.metadata["model_name"], self.findings):
+            said += doubt
+        elif math.isfinite(median):
+            said.append(f"Half of the samples that are right when clean are fooled by eps {self._text(median)}.")
+        elif median == math.inf:
+            said.append(f"Most samples that are right when clean are robust at eps {limit}; raise eps to see more.")
+        if "right_means" in self.metadata:
+            said.append(f"A sample counts as right where {self.metadata['right_means']}.")
+        return [" ".join(said)]
+
+    def sections(self) -> list[Section]:
+        grid = sorted({*self.eps, *(self.eps[-1] * point / (_PLOT_POINTS - 1) for point in range(_PLOT_POINTS))})
+        robust, norm = self._robust(grid), self.metadata["norm"]
+        low, high = wilson_interval(robust)
+        curve = Curve(self.metadata["model_name"], grid, share(robust).tolist(), low.tolist(), high.tolist())
+        caption = f"{len(self.radius):,} samples, attack {self.metadata['attack']} (estimate), with 95% intervals."
+        plot = Curves({"Accuracy under attack": [curve]}, f"eps ({norm})", "accuracy", percent=True, caption=caption)
+        lines = [
+            [self._text(row["eps"]), percent_with_interval(row["accuracy"], row["accuracy_low"], row["accuracy_high"])]
+            for row in self.rows()
+        ]
+        return [
+            Section(
+                f"{self.title} of {self.metadata['model_name']}",
+                [plot, Table([f"eps ({norm})", "accuracy (95% interval)"], lines)],
+            )
+        ]
+
+
+def robustness_curve(
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    eps: float | Iterable[float] | None = None,
+    norm: str | Norm | None = None,
+    task: str | Task | None = None,
+    normalized_with: Statistics | None = None,
+    sample_rate: int | None = None,
+    attack: str | Attack = "fast",
+    name: str = "model",
+    **options: Unpack[RunOptions],
+) -> RobustnessCurve:
+    """Accuracy against eps, for the price of a few attacks at one eps.
+
+    Args:
+        model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`.
+        x: Inputs `[N, ...]` (images in [0, 1], or uint8), or a Dataset or DataLoader, which is streamed.
+        y: Targets `[N, ...]`, unless the data set yields them.
+        eps: The radii at which `attack` runs in full, in input units. One number stands for eight even steps up to
+            it. By default twice the norm's usual eps: 16/255 for Linf and 1 for L2.
+        norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
+        task: A name or a `Task`, which says what the outputs mean. By default classification.
+        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
+            eps still apply to pixels in [0, 1].
+        sample_rate: In hertz, for sound `[N, T]`, `[N, C, T]` or a list of clips of any lengths. An attack on it has
+            no bounds unless it states them, and by default the norm `torchstress.audio.SNR(30)`.
+        attack: A name, or an `Attack`, which brings its own norm, bounds and seed.
+        name: The model's name in the result.
+        **options: The `RunOptions`, such as `device`, `seed` and `checkpoint_dir`.
+
+    Returns:
+        Each sample's smallest radius that was found to fool the model, and the accuracy at any eps.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 2, bias=False)
+        >>> _ = torch.nn.init.eye_(model.weight)
+        >>> curve = robustness_curve(model, torch.tensor([[0.6, 0.5], [0.8, 0.5]]), [0, 0], eps=0.2)
+        >>> [round(radius, 2) for radius in curve.radius.tolist()], curve.accuracy_at(0.1)
+        ([0.05, 0.15], 0.5)
+    """
+    run_options = Options.of(options)
+    sound = is_sound(x, sample_rate := checked_rate(sample_rate))
+    build = partial(sound_attack, has_eps=eps is not None) if sound else as_attack
+    chosen, task = build(attack, norm=norm, seed=run_options.seed), as_task(task)
+    if chosen is None:
+        raise InputError("A robustness curve needs an attack, and 'none' is not one. Leave attack out to use 'fast'.")
+    ball = chosen.threat.ball
+    levels = _as_levels(2 * ball.default_eps if eps is None else eps, ball)
+    chosen.threat.check_eps(torch.tensor(levels))
+    with torch.inference_mode(False):
+        normalization = as_normalization(normalized_with, chosen)
+        prepare = undoing(normalization, partial(checks.as_rows, bounds=chosen.threat.bounds))
+        samples = task_samples(sound_samples if sound else any_size_samples, x, y, task, prepare=prepare)
+        # A sample withstands the attack at one level only, after a short descent and a bisection.
+        setup = Setup(samples, task, chosen, levels[-1:], normalization=normalization).for_model(run_options, model)
+        with setup.study(
+            name, replace(run_options, batch_size=run_options.batch_size or chosen.batch_size), model
+        ) as study:
+            compute = partial(_measure, study.engine, setup.task, chosen, levels)
+            settings = ("curve", setup.task_key or task, chosen, levels)
+            job = Job(
+                settings, compute, setup.work, partial(replay_model, setup, study.engine), setup.trial(study.engine)
+            )
+            (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study, COPIES))
+    result = RobustnessCurve(
+        merged.arrays,
+        axes={"eps": [0.0, *levels]},
+        metadata={
+            "model_name": name,
+            "attack": chosen.name,
+            "norm": chosen.norm,
+            **({"sample_rate": sample_rate} if sample_rate else {}),
+            "is_estimate": True,
+            **({"right_means": task.right_means} if task.right_means else {}),
+            "passes": sum(header["passes"] for header in merged.headers),
+        },
+        provenance=study.provenance(**setup.provenance()),
+        findings=merged.findings,
+    )
+    return study.finish(result)
+
+
+def _as_levels(eps: Any, ball: Norm) -> list[float]:
+    given = eps.tolist() if hasattr(eps, "tolist") else eps
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        levels = {checks.as_number(level, "A value in eps") for level in given}
+    else:
+        levels = {ball.round_eps(checks.as_number(given, "eps") * (step / _LEVELS)) for step in range(1, _LEVELS + 1)}
+    if not levels - {0.0}:
+        raise InputError(f"eps is {eps!r}. Give the largest eps of the curve, or a list with a value above 0.")
+    return sorted(levels - {0.0})
+
+
+def _measure(engine: Engine, task: Task, attack: Attack, levels: list[float], shard: Shard) -> Record:
+    before, (x, y, _) = engine.passes.total, on_device(engine, shard, keyed=False)
+    found = smallest_perturbations(engine, attack, x, y, x.new_tensor(levels), task)
+    header = {**findings_header(distinct(found.findings)), "passes": engine.passes.total - before}
+    return Record({"radius": found.radius, "label": task.kept_targets(y)}, header)

@@ -1,0 +1,1 @@
+"""Several models under one sweep."""

@@ -1,0 +1,1 @@
+"""Examples that are made on one model and shown to the others."""

@@ -1,0 +1,145 @@
+"""The accuracy left in each row's worst environment, and what broke the rest."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from torchstress.core import stats
+from torchstress.core.findings import inaccuracy
+from torchstress.core.result import Result
+from torchstress.core.sections import Bars, Block, Example, Facts, Gallery, Section, Table
+from torchstress.core.text import eps_text, percent, percent_with_interval
+from torchstress.studies.sweep.evaluation import answer_texts
+
+_MIXES_SHOWN = 12
+
+
+class WorstCaseResult(Result):
+    """Arrays `[N]`: label, clean_correct, correct, prediction and pixel_size; `intensity` is `[N, transform]`.
+
+    A fooled sample's intensities are mild ones that fool the model; a robust sample's are those that came closest.
+    """
+
+    kind = "probing.worst_case"
+    title = "Worst-case transforms"
+
+    @property
+    def transforms(self) -> list[str]:
+        """The names of the chain's steps."""
+        return self.axes["transform"]
+
+    @property
+    def intensities(self) -> Tensor:
+        """`[N, transform]`: the intensities that fooled the model, or came closest."""
+        return self.arrays["intensity"]
+
+    @property
+    def correct(self) -> Tensor:
+        """Right on the clean input and in every mix that was tried."""
+        return self.arrays["correct"]
+
+    @property
+    def broken(self) -> Tensor:
+        """Bool `[N]`: correct on the clean input, and fooled."""
+        return self.arrays["clean_correct"] & ~self.correct
+
+    @property
+    def accuracy(self) -> float:
+        """Over all samples. It comes from a search, so the true worst case can only be lower."""
+        return float(stats.share(self.correct))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval for `accuracy`."""
+        low, high = stats.wilson_interval(self.correct)
+        return float(low), float(high)
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The accuracy on the clean samples, from 0 to 1."""
+        return float(stats.share(self.arrays["clean_correct"]))
+
+    @property
+    def passes(self) -> int:
+        """Forward and backward passes spent, one for each sample."""
+        return int(self.metadata["passes"])
+
+    def mix(self, sample: int) -> dict[str, float]:
+        """Say what fooled the model on one sample.
+
+        Args:
+            sample: Its index.
+
+        Returns:
+            The intensity of each transform that was needed, and the size of any "pixel attack". Empty if the model was
+            not fooled.
+        """
+        if self.correct[sample] or not self.arrays["clean_correct"][sample]:
+            return {}
+        values = [*self.intensities[sample].tolist(), float(self.arrays["pixel_size"][sample])]
+        return {name: value for name, value in zip([*self.transforms, "pixel attack"], values, strict=True) if value}
+
+    def mixes(self) -> dict[str, int]:
+        """How many samples each combination of transforms fools, the commonest first."""
+        # Only a randomised model can fail with every condition at 0.
+        causes = (" + ".join(self.mix(sample)) or "chance" for sample in self.broken.nonzero()[:, 0].tolist())
+        return dict(Counter(causes).most_common())
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One row per sample."""
+        names = ("label", "prediction", "clean_correct", "correct", "pixel_size")
+        columns = {
+            name: self.arrays[name].tolist() for name in names if name in self.arrays and self.arrays[name].ndim == 1
+        }
+        columns |= {f"intensity_{name}": self.intensities[:, i].tolist() for i, name in enumerate(self.transforms)}
+        return [
+            {"sample": i, "broken_by": " + ".join(self.mix(i)), **{name: values[i] for name, values in columns.items()}}
+            for i in range(len(self.correct))
+        ]
+
+    def verdict(self) -> list[str]:
+        sentences = [
+            f"{self.metadata['model_name']} is right on {percent(self.clean_accuracy)} of {len(self.correct):,} clean "
+            f"samples, and on {percent(self.accuracy)} in the worst conditions found for each (an estimate)."
+        ]
+        if doubt := inaccuracy(self.metadata["model_name"], self.findings):
+            return sentences + doubt
+        if mixes := self.mixes():
+            name, count = next(iter(mixes.items()))
+            sentences.append(f"The commonest cause, {name}, accounts for {count:,} of {int(self.broken.sum()):,}.")
+        return sentences
+
+    def _condition_table(self) -> Table:
+        rows, used = [], self.intensities[self.broken]
+        for name, (low, high), levels in zip(self.transforms, self.metadata["limits"], used.T, strict=True):
+            needed = levels[levels > 0]
+            typical = f"{float(needed.median()):.2f}" if len(needed) else "n/a"
+            rows.append([name, f"{low:g} to {high:g}", f"{len(needed):,}", typical])
+        return Table(["condition", "limits", "failures that it is part of", "median intensity in those"], rows)
+
+    def examples(self) -> list[Example]:
+        """Real failures among the first samples."""
+        names, found = self.metadata.get("class_names"), []
+        for index, sample in enumerate(self.metadata["examples"]):
+            label, prediction = answer_texts(self.arrays, names, sample, sample)
+            condition = ", ".join(f"{name} {value:.2g}" for name, value in self.mix(sample).items())
+            clean, perturbed = self.arrays["example_images"][index]
+            found.append(Example(clean, perturbed, condition, label, prediction))
+        return found
+
+    def sections(self) -> list[Section]:
+        attack, norm = self.metadata["attack"], self.metadata["norm"]
+        facts = {
+            "Clean accuracy": percent(self.clean_accuracy),
+            "Worst case (95% interval)": percent_with_interval(self.accuracy, *self.interval),
+            "Pixel attack": "none" if attack == "none" else f"{attack}, {norm} {eps_text(self.metadata['eps'], norm)}",
+            "Model passes": f"{self.passes:,}",
+        }
+        blocks: list[Block] = [Facts(facts), self._condition_table()]
+        if mixes := list(self.mixes().items())[:_MIXES_SHOWN]:
+            shares = {name: count / int(self.broken.sum()) for name, count in mixes}
+            blocks.append(Bars(shares, "fraction of failures", percent=True, caption="The commonest mixes."))
+        if examples := self.examples():
+            blocks.append(Gallery(examples, "Each was right when clean (left)."))
+        return [Section(f"Worst-case transforms of {self.metadata['model_name']}", blocks)]
