@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from torchstress.core import records
+from torchstress.core.conditions import Condition
 from torchstress.core.errors import StoreError, TorchstressWarning
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.kinds import MODULES
@@ -80,6 +81,10 @@ class Result:
     def rows(self) -> list[dict[str, Any]]:
         """The summary as flat records, for `to_dataframe` and `to_csv`."""
         return [{"part": name, **row} for name, part in self.parts.items() for row in part.rows()]
+
+    def conditions_measured(self) -> list[Condition]:
+        """The per-sample verdicts that `compare` pairs, of the model `metadata["model_name"]`; not those of parts."""
+        return []
 
     def all_findings(self) -> tuple[Finding, ...]:
         """The findings of this result and of its parts."""

@@ -143,7 +143,7 @@ def test_what_would_be_misread_is_refused(model, x, y, message, attack):
 
 @pytest.mark.parametrize("levels", [[], [0.5, 0.5], [0, 2], [float("nan")]])
 def test_bad_intensities(levels):
-    with pytest.raises(ts.InputError, match="severities"):
+    with pytest.raises(ts.InputError, match="intensities"):
         ts.sweep(MODEL, X, Y, intensities=levels)
 
 

@@ -20,6 +20,7 @@ from torchstress.runtime.reader import shared
 from torchstress.runtime.shards import ShardedRun
 from torchstress.runtime.study import Options, Study, estimate, start
 from torchstress.studies.experiment.results import CompositionalResults
+from torchstress.studies.sweep.assembly import assemble
 from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.tasks.base import Task
 from torchstress.threats.norms import Norm
@@ -125,7 +126,7 @@ class CompositionalExperiment:
                 with self._memory.use(study.name):
                     with study:
                         merged = study.complete(run)
-                    parts[study.name] = self._plans[study.name].result(study, merged)
+                    parts[study.name] = assemble(self._plans[study.name], study, merged)
         origin = {**parts[runs[0][0].name].provenance, "weights_sha256": {s.name: s.weights_sha256 for s, _ in runs}}
         origin["warnings"] = list(dict.fromkeys(w for part in parts.values() for w in part.provenance["warnings"]))
         return CompositionalResults(parts=parts, provenance=origin)

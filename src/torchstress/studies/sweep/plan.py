@@ -1,4 +1,4 @@
-"""A sweep as jobs for the run driver, and their shards put together again."""
+"""A sweep as jobs for the run driver."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.attacks.autoattack import AutoAttack
@@ -15,35 +13,29 @@ from torchstress.attacks.base import Attack
 from torchstress.attacks.registry import as_attack
 from torchstress.core import checks
 from torchstress.core.errors import InputError
-from torchstress.core.findings import Finding, distinct
 from torchstress.core.records import Record
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.shards import Job, Merged
+from torchstress.runtime.shards import Job
 from torchstress.runtime.sizes import any_size_samples
 from torchstress.runtime.study import Options, Study
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, on_device, task_samples
 from torchstress.studies.sound import checked_rate, is_sound, sound_attack, sound_samples
 from torchstress.studies.sweep import cells, source
-from torchstress.studies.sweep.breaking import add_breaking_radii, breaking_passes
-from torchstress.studies.sweep.cells import UNATTACKED, Column
+from torchstress.studies.sweep.breaking import breaking_passes
+from torchstress.studies.sweep.cells import Column
 from torchstress.studies.sweep.corruptions import corruption_metadata
-from torchstress.studies.sweep.metrics import over_cells, over_classes
-from torchstress.studies.sweep.resampling import resampled_cells
-from torchstress.studies.sweep.result import SweepResult
 from torchstress.studies.sweep.trial import sweep_trial
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.registry import as_task
 from torchstress.threats.norms import Norm
 from torchstress.transforms.base import Transform
-from torchstress.transforms.catalog import named_transforms, physical_units, takes_images
+from torchstress.transforms.catalog import named_transforms, takes_images
 
 DEFAULT_LEVELS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-_EXAMPLES_PER_TRANSFORM = 2
-_FROM_VERDICTS = ("accuracy", "balanced_accuracy", "worst_class_accuracy")
 
 
 def _may_read_key(transform: Transform) -> bool:
@@ -73,7 +65,7 @@ class SweepPlan:
         self.sample_rate = checked_rate(sample_rate)
         self.transforms, self.task = named_transforms(transforms, self.sample_rate), as_task(task)
         self.is_sound = is_sound(x, self.sample_rate, self.transforms.values())
-        self.levels = checks.as_levels(DEFAULT_LEVELS if levels is None else levels, "severities")
+        self.levels = checks.as_levels(DEFAULT_LEVELS if levels is None else levels, "intensities")
         build = partial(sound_attack, has_eps=eps is not None or eps_fn is not None) if self.is_sound else as_attack
         self.attack = build(attack, norm=norm, seed=options.seed)
         own_size = self.attack.batch_size if self.attack else None
@@ -177,107 +169,3 @@ class SweepPlan:
             shows = cells.feeds_gallery(shard, self.samples.usual_shape)
             scores = cells.attack_columns(*given, attack=self.attack, threat=self.threat, keep_images=shows)
         return cells.shard_record(shard, self.task, columns, scores, self.samples.usual_shape)
-
-    def result(self, study: Study, merged: Sequence[Merged]) -> SweepResult:
-        """The finished result, from what the `jobs` gave."""
-        names = [name for name in merged[0].arrays if name not in ("label", "example_images")]
-        flat = {name: torch.cat([job.arrays[name] for job in merged], 1).transpose(0, 1) for name in names}
-        after = {name: values for name, values in flat.items() if not name.startswith(UNATTACKED)}
-        before = {name: flat.get(UNATTACKED + name, values) for name, values in after.items()}
-        layout, y, attack, task = self._layout(), merged[0].arrays["label"], self.attack, self.task
-        arrays = {name: values[layout] for name, values in after.items()}
-        arrays |= {"unattacked_correct": before["correct"][layout], "label": y, "clean_correct": before["correct"][0]}
-        axes: dict[str, Sequence[Any]] = {"transform": list(self.transforms), "intensity": self.levels}
-        if type(task) is not Classification:  # whose metrics can be worked out whenever they are asked for
-            metrics = alone = torch.stack([over_cells(task, name, after, y) for name in task.metrics])
-            if attack is not None:
-                alone = torch.stack([over_cells(task, name, before, y) for name in task.metrics])
-            arrays |= {"metrics": metrics[:, layout], "unattacked_metrics": alone[:, layout]}
-            arrays["clean_metrics"], axes["metric"] = alone[:, 0], task.metrics
-            if classes := over_classes(task, after, y):
-                unattacked = classes if attack is None else over_classes(task, before, y)
-                stacked = [torch.stack(list(figures.values())) for figures in (classes, unattacked)]
-                width = max(values.shape[-1] for values in stacked)
-                ours, theirs = (F.pad(values, (0, width - values.shape[-1]), value=torch.nan) for values in stacked)
-                arrays |= {"per_class": ours[:, layout], "unattacked_per_class": theirs[:, layout]}
-                arrays["clean_per_class"], axes["class_figure"] = theirs[:, 0], list(classes)
-        else:
-            arrays |= {f"clean_{name}": values[0] for name, values in before.items()}
-            arrays |= {UNATTACKED + name: values[layout] for name, values in before.items() if attack is not None}
-        if task.resampled_metrics:
-            draws = plain = torch.stack([resampled_cells(task, name, after, y) for name in task.resampled_metrics])
-            if attack is not None:
-                plain = torch.stack([resampled_cells(task, name, before, y) for name in task.resampled_metrics])
-            arrays |= {"resampled": draws[:, layout], "unattacked_resampled": plain[0, layout]}
-            arrays["clean_resampled"] = plain[:, 0]
-        examples, images, texts = self._examples(merged, layout, arrays["clean_correct"])
-        if images:
-            arrays["example_images"] = torch.stack(images)
-        metadata = {
-            "model_name": study.name,
-            "attack": attack.name if attack else "none",
-            "norm": attack.norm if attack else "Linf",
-            "eps": self.eps,
-            "is_estimate": attack is not None and attack.is_estimate,
-            "class_names": None if self.class_names is None else [str(label) for label in self.class_names],
-            "examples": examples,
-            "physical_units": physical_units(self.transforms, self.levels),
-            **self.origin[0],
-            **self.corruptions,
-            **({"sample_rate": self.sample_rate} if self.sample_rate else {}),
-        }
-        if any(map(any, texts)):
-            metadata["example_texts"] = texts
-        if "metric" in axes:
-            metadata |= {"resampled": list(task.resampled_metrics), "verdict_metric": task.verdict_metric}
-            metadata |= {"task": task.name, "statistics": list(after), "errors": list(task.errors)}
-        if attack is not None and attack.early_stop and task.stops_early and any(self.eps):
-            figures = dict.fromkeys([*(name for name in ("confidence", "loss") if name in after), *task.metrics])
-            metadata["depends_on_early_stop"] = [name for name in figures if name not in _FROM_VERDICTS]
-        transforms = {label: " ".join(repr(transform).split()) for label, transform in self.transforms.items()}
-        provenance = study.provenance(transforms=transforms, **self.setup.provenance(), **self.origin[1])
-        measured = (finding for part in zip(merged, self.groups, strict=True) for finding in self._findings(*part))
-        findings = distinct([*source.findings(self._x), *measured])
-        findings += tuple(task.accuracy_findings({name: values[0] for name, values in before.items()}, y))
-        findings += tuple(source.unanimity(y) if self.is_unlabelled else ())
-        result = SweepResult(arrays, axes=axes, metadata=metadata, provenance=provenance, findings=findings)
-        add_breaking_radii(result, self.setup, study)
-        return study.finish(result)
-
-    def _findings(self, job: Merged, columns: Sequence[Column]) -> Sequence[Finding]:
-        if self.attack is None:
-            return job.findings
-        searches = (search for header in job.headers for search in header["searches"])
-        rows = len(self.samples) * sum(bool(column.eps > 0) for column in columns)
-        return self.attack.pooled_findings(job.findings, searches, rows)
-
-    def _layout(self) -> Tensor:
-        """For each `[transform, level]`, its place among the columns of all jobs."""
-        steps = {level: place for place, level in enumerate(sorted(level for level in self.levels if level > 0))}
-        return torch.tensor(
-            [
-                [1 + row * len(steps) + steps[level] if level > 0 else 0 for level in self.levels]
-                for row in range(len(self.transforms))
-            ]
-        )
-
-    def _examples(
-        self, merged: Sequence[Merged], layout: Tensor, clean_correct: Tensor
-    ) -> tuple[list[list[int]], list[Tensor], list[list[str]]]:
-        """`[transform, level, sample]` and the pair of images and of texts of a few failures, of different samples."""
-        by_transform: dict[int, list[tuple[list[int], tuple[Tensor, list[str]]]]] = {}
-        offset = 0
-        for job, columns in zip(merged, self.groups, strict=True):
-            found = [example for header in job.headers for example in header["examples"]]
-            texts = [pair for header in job.headers for pair in header.get("example_texts", ())]
-            for index, (column, sample) in enumerate(found):
-                places, sample = (layout == offset + column).nonzero().tolist(), self.samples.places[sample]
-                if places and clean_correct[sample]:
-                    pair = job.arrays["example_images"][index], texts[index] if texts else []
-                    by_transform.setdefault(places[0][0], []).append(([*places[0], sample], pair))
-            offset += len(columns)
-        chosen: list[tuple[list[int], tuple[Tensor, list[str]]]] = []
-        for candidates in by_transform.values():
-            shown = {place[2] for place, _ in chosen}
-            chosen += sorted(candidates, key=lambda item: item[0][2] in shown)[:_EXAMPLES_PER_TRANSFORM]
-        return [place for place, _ in chosen], [pair[0] for _, pair in chosen], [pair[1] for _, pair in chosen]

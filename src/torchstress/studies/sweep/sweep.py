@@ -10,6 +10,7 @@ from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.runtime.engine import Model
 from torchstress.runtime.progress import Progress
 from torchstress.runtime.study import Options, RunOptions
+from torchstress.studies.sweep.assembly import assemble
 from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.studies.sweep.result import SweepResult
 from torchstress.tasks.base import Task
@@ -83,4 +84,4 @@ def sweep(
         with plan.study(name, model) as study:
             size = plan.setup.shard_size(study)
             merged = study.run(plan.samples, plan.jobs(study.engine), shard_size=size, progress=progress)
-        return plan.result(study, merged)
+        return assemble(plan, study, merged)
