@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from torchstress.core.errors import TorchstressError, TorchstressWarning
@@ -19,6 +20,9 @@ __all__ = ["main"]
 _COMMANDS = {
     "demo": "train two small networks, sweep both and write a report",
     "sweep": "measure models over transforms x intensities, with an attack",
+    "curve": "measure accuracy against eps",
+    "worst-case": "search each sample's worst combination of transforms",
+    "transfer": "show each model's adversarial examples to the others",
     "rank": "evaluate under a RobustBench protocol and place the result on the leaderboard",
     "verify": "replay the evidence of an evaluation",
     "diagnose": "check whether a model's robustness figures can be trusted",
@@ -80,11 +84,15 @@ def _how_to_resume(args: argparse.Namespace) -> str:
     return f". The same command resumes from the finished shards in {args.checkpoint_dir}."
 
 
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"torchstress.cli.{command.replace('-', '_')}")
+
+
 def _parser(command: str) -> argparse.ArgumentParser:
     from torchstress.cli.outputs import add_script_options
 
     parser = argparse.ArgumentParser(f"torchstress {command}", description=_COMMANDS[command], allow_abbrev=False)
-    importlib.import_module(f"torchstress.cli.{command}").add_arguments(parser)
+    _module(command).add_arguments(parser)
     add_script_options(parser)
     return parser
 
@@ -101,7 +109,7 @@ def _run(command: str, argv: list[str], args: argparse.Namespace) -> int:
     args.config_text = partial(config.config_text, build, command, argv)
     paths.check_paths(config.actions_of(parser), args)
     with outputs.stdout_kept_clean() if args.json else nullcontext():
-        return int(importlib.import_module(f"torchstress.cli.{command}").run(args))
+        return int(_module(command).run(args))
 
 
 def _show_warnings_plainly() -> None:

@@ -35,8 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--model", help=f"their architecture: {inputs.MODEL_HELP}")
     inputs.add_model_settings(group)
     inputs.add_data_options(parser, required=False)
+    inputs.add_task_options(parser)
     sweep.add_grid_options(parser)
-    options.add_run_options(parser, long=True)
+    options.add_run_options(parser, long=True, graphs=True)
     outputs.add_output_options(parser)
     parser.set_defaults(default_of=parser.get_default)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchstress.core.errors import InputError, TorchstressError
 from torchstress.runtime.cost import Budget
+from torchstress.runtime.study import RunOptions
 
 # 1,5 or 1,5e-2; 0,05 anywhere; 0,1,0,2.
 _DECIMAL_COMMA = re.compile(r"^[-+]?\d+,\d+([eE][-+]?\d+)?$|\d,0\d|^0,[1-9]\d*(, ?0,[1-9]\d*)+$")
@@ -58,14 +59,16 @@ def numbers(values: list[str], option: str, *, unit_scale: bool = True) -> list[
         raise InputError(f"{option}: {error}.") from None
 
 
-def add_run_options(parser: argparse.ArgumentParser, *, long: bool = False) -> None:
-    """Device, batch size and seed; with `long`, those of `add_study_options` too."""
+def add_run_options(parser: argparse.ArgumentParser, *, long: bool = False, graphs: bool = False) -> None:
+    """Device, batch size and seed; with `long`, those of `add_study_options` too; with `graphs`, --cuda-graph."""
     group = parser.add_argument_group("run")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: CUDA if there is one)")
     group.add_argument("--batch-size", type=positive, metavar="N", help="samples per pass (default: what fits)")
     group.add_argument("--seed", type=int, default=0)
     if long:
         add_study_options(group)
+    if graphs:
+        group.add_argument("--cuda-graph", action="store_true", help="replay an attack's small batches as CUDA graphs")
 
 
 def add_study_options(group: argparse._ActionsContainer) -> None:
@@ -81,11 +84,11 @@ def add_study_options(group: argparse._ActionsContainer) -> None:
 
 
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The options of `add_run_options(long=True)`, as every study takes them. `confirm` is passed beside them."""
+    """The `RunOptions` that the command has."""
     asked = {"hours": args.budget_hours, "dollars": args.budget_dollars, "price_per_hour": args.price_per_hour}
     limits = {name: value for name, value in asked.items() if value is not None}
     return {
-        **{name: getattr(args, name) for name in ("device", "seed", "batch_size", "checkpoint_dir", "shard_size")},
+        **{name: value for name, value in vars(args).items() if name in RunOptions.__optional_keys__},
         "verbose": not args.quiet,
         "budget": Budget(**limits) if limits else None,
     }

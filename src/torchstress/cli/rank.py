@@ -106,7 +106,6 @@ def _evaluate(args: argparse.Namespace, dataset: str, threat: str) -> Result:
         corruptions=args.corruptions,
         preprocessing=args.preprocessing or (loaded.preprocess if loaded.preprocess.size else None),
         n_examples=args.n_examples,
-        confirm=args.confirm,
         bundle=args.bundle,
         name=args.name or name,
         **options.run_settings(args),

@@ -63,7 +63,6 @@ def run(args: argparse.Namespace) -> int:
         episodes=args.episodes,
         num_envs=args.num_envs,
         name=Path(spec).name,
-        confirm=args.confirm,
         **options.run_settings(args),
     )
     outputs.finish(result, args)

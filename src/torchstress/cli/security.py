@@ -80,7 +80,6 @@ def run(args: argparse.Namespace) -> int:
         "max_queries": args.max_queries,
         "n_samples": args.limit,
         "time_limit": args.time_limit,
-        "confirm": args.confirm,
         **options.run_settings(args),
     }
     bounds = _bounds(options.words(args.bounds))

@@ -1,0 +1,68 @@
+"""What the commands that measure models on data share: their options, their attack and the record of their data."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from torchstress import attacks
+from torchstress.cli import inputs, options, outputs
+from torchstress.core.errors import InputError
+from torchstress.core.result import Result
+from torchstress.loading.data.image_set import printable
+from torchstress.loading.models import LoadedModel
+from torchstress.loading.models.onnx import OnnxModel
+
+FAST_BY_DEFAULT = (
+    "fast (default; pgd where it cannot serve the task), fgsm, pgd, autoattack-apgd-ce or autoattack-standard"
+)
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, *, several: bool = False, tasks: bool = True, fail_under: bool = True
+) -> None:
+    """The options of the models, the data, the task, the run and the outputs."""
+    inputs.add_model_options(parser, several=several)
+    inputs.add_data_options(parser)
+    if tasks:
+        inputs.add_task_options(parser)
+    options.add_run_options(parser, long=True, graphs=True)
+    outputs.add_output_options(parser, fail_under=fail_under)
+
+
+def add_attack_options(parser: argparse.ArgumentParser, choices: str) -> argparse._ArgumentGroup:
+    """The options of `attack_of`. The command adds --eps to the group, since its meaning differs."""
+    group = parser.add_argument_group("attack")
+    group.add_argument("--attack", help=choices)
+    group.add_argument("--norm", default="Linf", help="Linf (default), L2, L1, L0 (pixels) or L0-values")
+    group.add_argument("--effort", type=options.number, help="more makes the fast attack stronger and slower")
+    group.add_argument("--steps", type=options.positive, metavar="N", help="the steps of the pgd attack (default: 20)")
+    return group
+
+
+def attack_of(
+    args: argparse.Namespace, models: Mapping[str, LoadedModel], default: str | None = None, **settings: Any
+) -> attacks.Attack:
+    """The attack that the options name, at `args.eps`. Without a `default`, it is the best one for the task."""
+    name = args.attack or default or ("fast" if isinstance(inputs.task_of(args), attacks.Fast.tasks) else "pgd")
+    if name == "fast" and args.steps is not None:
+        raise InputError(
+            "The fast attack sets its own steps. Scale them with --effort, or give --steps to --attack pgd."
+        )
+    settings |= {option: value for option in ("effort", "steps") if (value := getattr(args, option)) is not None}
+    attack = attacks.build(name, norm=args.norm, seed=args.seed, **settings)
+    if getattr(args, "eps", None) is not None:
+        attack.eps = args.eps
+    if attack.needs == "gradients" and not args.original:
+        for name, loaded in models.items():
+            if any(isinstance(part, OnnxModel) for part in loaded.model.modules()):
+                raise InputError(
+                    f"{name} has no gradients for the attack {attack.name!r}. Name its float original with "
+                    "--original MODEL, or use --attack zoo, hopskipjump or none."
+                )
+    return attack
+
+
+def record_data(result: Result, args: argparse.Namespace, data: Any) -> None:
+    result.provenance["data"] = printable(args.data)
+    if hasattr(data, "preprocess"):
+        result.provenance["preprocessing"] = repr(data.preprocess)
