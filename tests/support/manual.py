@@ -95,11 +95,15 @@ def security():
 OF_PAGE = {make.__name__: make for make in (training, parameters, audio, security)}
 
 
+def skip_without_extra(page):
+    if page in EXTRAS and not find_spec(EXTRAS[page]):
+        pytest.skip(f"needs {EXTRAS[page]}")
+
+
 @contextmanager
 def stand_ins(page):
     """The global names for one page. Files that it reads are written to the working folder."""
-    if page in EXTRAS and not find_spec(EXTRAS[page]):
-        pytest.skip(f"needs {EXTRAS[page]}")
+    skip_without_extra(page)
     torch.manual_seed(0)
     names = {"__name__": "manual", "torch": torch, "ts": ts, **images(), **OF_PAGE.get(page, dict)()}
     if page == "leaderboard":
