@@ -49,12 +49,10 @@ def test_no_rate_is_assumed_in_silence():
         ts.sweep(Level(), x, y, ["time_shift"])
     with pytest.raises(ts.InputError, match="Pass sample_rate="):
         ts.RobustnessMonitor(x, y, ["time_shift"])
-    # Version 0.1 ran these at 32 kHz, and programs that have such sound keep working.
-    with pytest.warns(ts.TorchstressWarning, match="assumed-sample-rate"):
-        result = ts.sweep(Level(), x, y, make_acoustic_transform_suite(), [1])
-    assert "assumed-sample-rate" in {finding.code for finding in result.findings}
-    with pytest.warns(ts.TorchstressWarning, match="assumed-sample-rate"):
-        ts.RobustnessMonitor(x, y, [MultipathEcho()])(Level())
+    with pytest.raises(ts.InputError, match="depends on the sample rate"):
+        ts.sweep(Level(), x, y, make_acoustic_transform_suite(), [1])
+    with pytest.raises(ts.InputError, match="depends on the sample rate"):
+        ts.RobustnessMonitor(x, y, [MultipathEcho()])
     with pytest.raises(ts.InputError, match="blur is a transform of images"):
         ts.sweep(Level(), x, y, ["blur"], sample_rate=8000)
     with pytest.warns(ts.TorchstressWarning, match="assumed-sample-rate"):
@@ -144,5 +142,21 @@ def test_what_would_give_a_wrong_number_on_sound_is_refused():
         ts.attacks.build("pgd", 30, norm="SNR")(Level(), x, y)
     with pytest.raises(ts.InputError, match="sound is not"):
         ts.sweep(Level(), x, y, ["none"], attack="autoattack-apgd-ce", eps=0.01, sample_rate=8000)
-    with pytest.raises(ts.InputError, match="one radius for all samples"):
-        ts.diagnose(Level(), x, y, norm=SNR(30), bounds=None)
+
+
+def test_every_study_attacks_sound_within_the_same_snr():
+    clips, y, needed = offset_tones()
+    exact, given = (needed > 10**-1.5).tolist(), {"attack": "pgd", "sample_rate": 8000}
+    swept = ts.sweep(Level(), clips, y, ["none"], [1], **given)
+    worst = ts.worst_case(Level(), clips, y, ["additive_noise"], limits=0, **given)
+    curve = ts.robustness_curve(Level(), clips, y, **given)
+    assert {result.metadata["norm"] for result in (swept, worst, curve)} == {"SNR"}
+    assert swept.correct_mask[0, 0].tolist() == worst.correct.tolist() == (curve.radius > 10**-1.5).tolist() == exact
+    assert worst.arrays["pixel_size"].max() <= 10**-1.5 * 1.0001
+    diagnosis = ts.diagnose(Level(), clips, y, queries=10, **given)
+    assert (diagnosis.arrays["margin"][-1] <= 0).tolist() == [exact[row] for row in diagnosis.arrays["index"]]
+
+
+def test_a_list_of_equal_clips_is_sound_too():
+    clips = list(torch.rand(2, 64, generator=torch.Generator().manual_seed(0)) - 0.5)
+    assert ts.sweep(Level(), clips, [0, 1], ["none"], [1], attack="fgsm").metadata["norm"] == "SNR"

@@ -12,11 +12,11 @@ import torchstress as ts
 from tests.support.models import Calls, classified, images
 from torchstress.attacks import PGD
 from torchstress.core.records import Record
+from torchstress.data.base import Data
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import Job, even_shard_size
 from torchstress.runtime.study import Options, Study, estimate
 from torchstress.studies.model_study import Setup
-from torchstress.tasks import Classification
 
 MODEL, X, Y = classified(16)
 
@@ -113,8 +113,8 @@ def test_the_estimate_counts_rounds(clock):
 
 def test_two_processes_share_a_one_transform_attacked_sweep():
     model, x, y = classified(128)
-    setup = Setup(Samples(x, y), Classification(), PGD(), [1 / 255] * 5, plain_passes=6)
-    size = setup.shard_size(as_one_of(2, setup.study("", Options(), model)))
+    setup = Setup(Data(x, y).for_model(model), PGD(), [1 / 255] * 5, plain_passes=6)
+    size = setup.shard_size(as_one_of(2, setup.study("", Options())))
     passes = []
     for rows in torch.arange(128).split(size):
         with Calls(model) as calls:
@@ -133,11 +133,12 @@ def test_default_shards_are_even_and_depend_on_the_processes_only_if_too_few(n, 
 
 
 def test_attacked_shards_are_large_but_smaller_for_a_large_model():
-    setup = Setup(Samples(images(1, 1, 2, 2).expand(8192, -1, -1, -1), [0] * 8192), Classification(), PGD(), [0.1] * 20)
+    setup = Setup(Data(images(1, 1, 2, 2).expand(8192, -1, -1, -1), [0] * 8192), PGD(), [0.1] * 20)
     large = nn.Linear(2000, 4000, bias=False, device="meta")
-    sizes = [setup.shard_size(setup.study("", Options(device="cpu"), model)) for model in (MODEL, large)]
+    options = Options(device="cpu")
+    sizes = [setup.shard_size(setup.for_model(model, options).study("", options)) for model in (MODEL, large)]
     assert sizes == [20_480 // 20, 20_480 // 20 // 4]
-    assert replace(setup, eps=[0.1]).shard_size(setup.study("", Options(), MODEL)) == 8192
+    assert replace(setup, eps=[0.1]).shard_size(setup.for_model(MODEL, options).study("", Options())) == 8192
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def _check_channels_first(x: Tensor) -> None:
 
 def _range_mend(low: float, high: float, dtype: torch.dtype, *, images: bool) -> str:
     if not images:
-        return "Scale them, or build the attack with their range: attacks.build(name, bounds=(low, high) or None)."
+        fix = "Scale them, or build the attack with their range: attacks.build(name, bounds=(low, high) or None)."
+        return fix if dtype.is_floating_point else f"{fix} Integers such as token ids cannot be attacked."
     if low >= 0 and (high > 300 or dtype in (torch.uint16, torch.int16)):
         return "They look deeper than 8 bits: divide by the full scale, such as 4095 for 12 bits or 65535 for 16."
     if low < 0 and high - low > 32:

@@ -20,6 +20,11 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def as_working(x: Tensor, device: torch.device | None = None) -> Tensor:
+    """Checked samples in their `working_dtype`. Token ids stay integers."""
+    return x.to(device or x.device, x.dtype if x.dtype in (torch.int32, torch.int64) else working_dtype(x))
+
+
 def per_row(value: float | Tensor, x: Tensor, name: str) -> Tensor:
     """A number, or one value per row, as `[B]` on the device of `x`."""
     if not isinstance(value, Tensor):

@@ -16,6 +16,7 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError, StoreError, TorchstressWarning
 from torchstress.core.findings import Finding
 from torchstress.core.warning_log import WarningLog
+from torchstress.data.base import Data
 from torchstress.leaderboard import admission, gate, identity, jobs
 from torchstress.leaderboard.data import BoardData, load_board_data
 from torchstress.leaderboard.imagenet import as_preprocess
@@ -30,7 +31,6 @@ from torchstress.runtime.samples import Samples
 from torchstress.runtime.store import check_writable
 from torchstress.runtime.study import Options, Study
 from torchstress.studies.model_study import Setup
-from torchstress.tasks.registry import CLASSIFICATION
 
 _EXAMINED_SAMPLES = 32
 # Without an attack a shard is over in moments, so it is as large as memory comfortably allows.
@@ -135,7 +135,7 @@ class _Plan:
         self.attack = AutoAttack(protocol.eps, norm=protocol.threat, seed=seed) if protocol.has_attack else None
         self.cells = [*([] if data.clean is None else [None]), *data.cells]
         radii = [protocol.eps] if self.attack else []
-        self.setup = Setup(data.samples(self.cells[0]), CLASSIFICATION, self.attack, radii)
+        self.setup = Setup(Data(data.samples(self.cells[0])), self.attack, radii)
 
     def head(self) -> tuple[Tensor, Tensor]:
         head = self.setup.samples.head(_EXAMINED_SAMPLES)

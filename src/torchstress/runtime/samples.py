@@ -121,6 +121,12 @@ class Samples:
     def is_grouped(self) -> bool:
         return len(self._groups) > 1
 
+    @property
+    def groups(self) -> list[range]:
+        """The samples of each shape."""
+        ends = itertools.accumulate((count for count, _ in self._groups), initial=0)
+        return [range(*pair) for pair in itertools.pairwise(ends)]
+
     def spans(self, size: int) -> list[range]:
         """All samples, as ranges that can be batched: of `size` like the first sample, and fewer of larger ones."""
         spans, first, usual = list[range](), 0, self._groups[0][1]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from torchstress.attacks.base import Attack
 from torchstress.attacks.min_norm.radii import COPIES, smallest_perturbations
-from torchstress.attacks.registry import as_attack
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.findings import distinct, inaccuracy
@@ -20,17 +18,13 @@ from torchstress.core.result import Result
 from torchstress.core.sections import Curve, Curves, Section, Table
 from torchstress.core.stats import share, wilson_interval
 from torchstress.core.text import eps_text, percent, percent_with_interval
-from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
+from torchstress.data.base import Data
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import Job, findings_header
-from torchstress.runtime.sizes import any_size_samples
-from torchstress.runtime.study import Options, RunOptions
 from torchstress.studies.model_replay import replay_model
-from torchstress.studies.model_study import Setup, on_device, task_samples
-from torchstress.studies.sound import checked_rate, is_sound, sound_attack, sound_samples
-from torchstress.tasks.base import Task
-from torchstress.tasks.registry import as_task
+from torchstress.studies.model_study import Setup, StudyOptions, enter, on_device
+from torchstress.studies.sweep.evaluation import measure_name
 from torchstress.threats.norms import Norm
 
 _LEVELS = 8
@@ -93,8 +87,8 @@ class RobustnessCurve(Result):
     def verdict(self) -> list[str]:
         accuracy, limit, median = self.accuracy.tolist(), self._text(self.eps[-1]), self.median_radius
         said = [
-            f"The accuracy of {self.metadata['model_name']} goes from {percent(accuracy[0])} on clean input to "
-            f"{percent(accuracy[-1])} at {self.metadata['norm']} eps {limit} "
+            f"The {measure_name(self.metadata)} of {self.metadata['model_name']} goes from {percent(accuracy[0])} on "
+            f"clean input to {percent(accuracy[-1])} at {self.metadata['norm']} eps {limit} "
             "(an estimate: a stronger attack can only lower it)."
         ]
         if doubt := inaccuracy(self.metadata["model_name"], self.findings):
@@ -133,30 +127,22 @@ def robustness_curve(
     *,
     eps: float | Iterable[float] | None = None,
     norm: str | Norm | None = None,
-    task: str | Task | None = None,
-    normalized_with: Statistics | None = None,
-    sample_rate: int | None = None,
     attack: str | Attack = "fast",
     name: str = "model",
-    **options: Unpack[RunOptions],
+    **options: Unpack[StudyOptions],
 ) -> RobustnessCurve:
     """Accuracy against eps, for the price of a few attacks at one eps.
 
     Args:
         model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`.
-        x: Inputs `[N, ...]` (images in [0, 1], or uint8), or a Dataset or DataLoader, which is streamed.
-        y: Targets `[N, ...]`, unless the data set yields them.
+        x: The samples, in any form that `sweep` takes.
+        y: Targets `[N, ...]`, unless the data set yields them; or "predicted", for the model's clean predictions.
         eps: The radii at which `attack` runs in full, in input units. One number stands for eight even steps up to
             it. By default twice the norm's usual eps: 16/255 for Linf and 1 for L2.
         norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
-        task: A name or a `Task`, which says what the outputs mean. By default classification.
-        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
-            eps still apply to pixels in [0, 1].
-        sample_rate: In hertz, for sound `[N, T]`, `[N, C, T]` or a list of clips of any lengths. An attack on it has
-            no bounds unless it states them, and by default the norm `torchstress.audio.SNR(30)`.
         attack: A name, or an `Attack`, which brings its own norm, bounds and seed.
         name: The model's name in the result.
-        **options: The `RunOptions`, such as `device`, `seed` and `checkpoint_dir`.
+        **options: The `DataOptions` (`task`, `normalized_with`, `sample_rate`) and the `RunOptions`, such as `device`.
 
     Returns:
         Each sample's smallest radius that was found to fool the model, and the accuracy at any eps.
@@ -168,30 +154,23 @@ def robustness_curve(
         >>> [round(radius, 2) for radius in curve.radius.tolist()], curve.accuracy_at(0.1)
         ([0.05, 0.15], 0.5)
     """
-    run_options = Options.of(options)
-    sound = is_sound(x, sample_rate := checked_rate(sample_rate))
-    build = partial(sound_attack, has_eps=eps is not None) if sound else as_attack
-    chosen, task = build(attack, norm=norm, seed=run_options.seed), as_task(task)
+    data, chosen, run = enter([model], x, y, options, attack=attack, norm=norm, has_eps=eps is not None)
     if chosen is None:
         raise InputError("A robustness curve needs an attack, and 'none' is not one. Leave attack out to use 'fast'.")
     ball = chosen.threat.ball
     levels = _as_levels(2 * ball.default_eps if eps is None else eps, ball)
     chosen.threat.check_eps(torch.tensor(levels))
     with torch.inference_mode(False):
-        normalization = as_normalization(normalized_with, chosen)
-        prepare = undoing(normalization, partial(checks.as_rows, bounds=chosen.threat.bounds))
-        samples = task_samples(sound_samples if sound else any_size_samples, x, y, task, prepare=prepare)
         # A sample withstands the attack at one level only, after a short descent and a bisection.
-        setup = Setup(samples, task, chosen, levels[-1:], normalization=normalization).for_model(run_options, model)
-        with setup.study(
-            name, replace(run_options, batch_size=run_options.batch_size or chosen.batch_size), model
-        ) as study:
-            compute = partial(_measure, study.engine, setup.task, chosen, levels)
-            settings = ("curve", setup.task_key or task, chosen, levels)
+        setup = Setup(data, chosen, levels[-1:]).for_model(model, run)
+        with setup.study(name, run) as study:
+            data, task = setup.data, setup.task
+            compute = partial(_measure, study.engine, data, chosen, levels)
+            settings = ("curve", data.task_key, chosen, data.threat, levels)
             job = Job(
                 settings, compute, setup.work, partial(replay_model, setup, study.engine), setup.trial(study.engine)
             )
-            (merged,) = study.run(samples, [job], shard_size=setup.shard_size(study, COPIES))
+            (merged,) = study.run(data.samples, [job], shard_size=setup.shard_size(study, COPIES))
     result = RobustnessCurve(
         merged.arrays,
         axes={"eps": [0.0, *levels]},
@@ -199,13 +178,13 @@ def robustness_curve(
             "model_name": name,
             "attack": chosen.name,
             "norm": chosen.norm,
-            **({"sample_rate": sample_rate} if sample_rate else {}),
+            **data.metadata(),
             "is_estimate": True,
             **({"right_means": task.right_means} if task.right_means else {}),
             "passes": sum(header["passes"] for header in merged.headers),
         },
         provenance=study.provenance(**setup.provenance()),
-        findings=merged.findings,
+        findings=[*data.findings(merged.arrays["label"]), *merged.findings],
     )
     return study.finish(result)
 
@@ -221,8 +200,8 @@ def _as_levels(eps: Any, ball: Norm) -> list[float]:
     return sorted(levels - {0.0})
 
 
-def _measure(engine: Engine, task: Task, attack: Attack, levels: list[float], shard: Shard) -> Record:
+def _measure(engine: Engine, data: Data, attack: Attack, levels: list[float], shard: Shard) -> Record:
     before, (x, y, _) = engine.passes.total, on_device(engine, shard, keyed=False)
-    found = smallest_perturbations(engine, attack, x, y, x.new_tensor(levels), task)
+    found = smallest_perturbations(engine, attack, x, y, x.new_tensor(levels), data.task, data.threat)
     header = {**findings_header(distinct(found.findings)), "passes": engine.passes.total - before}
-    return Record({"radius": found.radius, "label": task.kept_targets(y)}, header)
+    return Record({"radius": found.radius, "label": data.task.kept_targets(y)}, header)

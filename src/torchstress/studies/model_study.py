@@ -1,32 +1,33 @@
-"""What the studies of a model under a task give the run driver: checks, a timing and a shard size."""
+"""What all studies of a model on data share: their door, and the checks, timing and shard size for the run driver."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
 from torchstress.attacks.pgd import PGD
-from torchstress.core import keys, records
-from torchstress.core.errors import InputError
+from torchstress.attacks.registry import as_attack
+from torchstress.core import checks, keys
+from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding
-from torchstress.core.rows import scattered, working_dtype
+from torchstress.core.rows import as_working, scattered
+from torchstress.data.base import Data, DataOptions
+from torchstress.data.door import as_data
 from torchstress.runtime.adapters.find_modules import networks
-from torchstress.runtime.adapters.normalization import Normalization, recorded
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.grid import Cell, Grid
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Trial, even_shard_size, rows_that_fit
-from torchstress.runtime.study import Options, Study
-from torchstress.studies.diagnose.transform_checks import unrepeatable_transforms
+from torchstress.runtime.study import Options, RunOptions, Study
+from torchstress.studies.transform_checks import unrepeatable_transforms
 from torchstress.tasks.base import Task
+from torchstress.threats.norms import Norm
 from torchstress.transforms.base import Transform
-from torchstress.transforms.waveform import rate_findings
 
 _PLAIN_SHARD = 1024
 _SEARCH_ROWS = 20_480
@@ -35,10 +36,63 @@ _CUDA_PARAMETERS, _CPU_PARAMETERS = 4e7, 2e6
 _PROBE_ROWS, _PROBE_STEPS, _PROBE_SHARE = 32, 8, 1 / 50
 
 
+class StudyOptions(RunOptions, DataOptions, total=False):
+    """The keyword arguments of every study of a model on data: the `RunOptions` and the `DataOptions`."""
+
+
+def with_run(options: DataOptions, **run: Unpack[RunOptions]) -> StudyOptions:
+    """For a study that takes only a few of the run's options, each by its own parameter."""
+    for name in options.keys() - DataOptions.__optional_keys__:
+        raise unknown("option", name, sorted({*DataOptions.__optional_keys__, *run}))
+    return {**options, **run}
+
+
+def enter(
+    models: Collection[Model],
+    x: Any,
+    y: Any,
+    options: StudyOptions,
+    *,
+    attack: str | Attack | None,
+    norm: str | Norm | None,
+    has_eps: bool,
+    transforms: Collection[Transform] = (),
+    table: bool | None = None,
+    **attack_options: Any,
+) -> tuple[Data, Attack | None, Options]:
+    """A study's arguments, checked: the data, the attack as it suits them, and the run's options."""
+    rest: Any = dict(options)
+    described = {name: rest.pop(name) for name in DataOptions.__optional_keys__ & rest.keys()}
+    run, data = Options.of(rest), as_data(x, y, models=models, transforms=transforms, table=table, **described)
+    if isinstance(attack, str) and norm is None and not has_eps:
+        norm = data.default_norm
+    if (chosen := as_attack(attack, norm=norm, seed=run.seed, **attack_options)) is None:
+        return data.under(None), None, run
+    chosen.check_task(data.task)
+    chosen = chosen.for_sound() if data.kind == "sound" else chosen
+    return data.under(chosen), chosen, replace(run, batch_size=run.batch_size or chosen.batch_size)
+
+
+def enter_search(
+    model: Model, x: Any, y: Any, options: StudyOptions, *, attack: str | Attack | None, eps: float | None, **given: Any
+) -> tuple[Data, Attack | None, float, Options]:
+    """`enter` for a study that follows gradients itself: with an attack or without, it has a threat and an eps."""
+    is_absent = attack is None or getattr(attack, "name", attack) == "none"
+    named = "pgd" if is_absent else attack
+    data, chosen, run = enter([model], x, y, options, attack=named, has_eps=eps is not None, table=False, **given)
+    assert chosen is not None
+    if (eps := checks.as_number(chosen.eps if eps is None else eps, "eps")) == 0:
+        raise InputError("eps is 0, which leaves an attack no room. Give the eps at which the model is evaluated.")
+    chosen.threat.check_eps(torch.tensor([eps], dtype=torch.float64))
+    if isinstance(attack, str):
+        chosen.eps = eps
+    return data, None if is_absent else chosen, eps, run
+
+
 def on_device(engine: Engine, shard: Shard, *, keyed: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """Inputs, targets and keys. Hashing a large image takes a CPU as long as decoding it, so `keyed` can be off."""
     assert shard.y is not None
-    x = shard.x.to(engine.device, working_dtype(shard.x))
+    x = as_working(shard.x, engine.device)
     key = keys.content_key(x, engine.seed) if keyed else x.new_zeros(len(x), dtype=torch.long)
     return x, shard.y.to(engine.device), key
 
@@ -58,54 +112,37 @@ def scattered_rows(
     return torch.cat(built), torch.cat(targets), torch.cat(own_keys), [place for part in own_places for place in part]
 
 
-def task_samples(build: Callable[..., Samples], x: Any, y: Any, task: Task, **options: Any) -> Samples:
-    """`build(x, y)` for a `task`. One that takes no labels gets each sample's place, whatever the data set yields."""
-    if task.compares_with_clean:
-        if y is not None:
-            raise InputError(f"The task {task.name} compares with the clean outputs. Pass None for the labels.")
-        y = torch.arange(len(build(x, None, task=task, **options | {"labelled": False})))
-    return build(x, y, task=task, **options)
-
-
 @dataclass(frozen=True)
 class Setup:
-    """`samples` of a `task`, under `transforms` and then `attack` at each of the radii `eps`."""
+    """`data` under `transforms`, and then `attack` at each of the radii `eps`."""
 
-    samples: Samples
-    task: Task
+    data: Data
     attack: Attack | None = None
     eps: Sequence[float] = ()
     transforms: Iterable[Transform] = ()
     plain_passes: float = 1.0
     """Forward passes per sample, besides those of the attack."""
-    normalization: Normalization | None = None
-    task_key: Any = None
-    """What stands for the task in a job's settings, where the task holds outputs, which vary by rounding."""
     cells: Sequence[Cell] = ()
     """The transform and level that come before each of `eps`. By default none."""
 
-    def __post_init__(self) -> None:
-        if self.attack is not None:
-            self.attack.check_task(self.task)
+    @property
+    def samples(self) -> Samples:
+        return self.data.samples
 
-    def study(self, name: str, options: Options, model: Model) -> Study:
-        """A study whose jobs' weights add up to `work`."""
-        data, modules = self.samples.device, self.transforms
-        study = Study(name, options, model, data=data, modules=modules, check=self.check)
-        study.engine.expect(self.task, self.normalization)
+    @property
+    def task(self) -> Task:
+        return self.data.task
+
+    def for_model(self, model: Model, options: Options) -> "Setup":
+        settings = {"device": options.device or "auto", "batch_size": options.batch_size, "seed": options.seed}
+        return replace(self, data=self.data.for_model(model, **settings))
+
+    def study(self, name: str, options: Options) -> Study:
+        """A study of the data's model, whose jobs' weights add up to `work`."""
+        data = self.data
+        study = Study(name, options, data.model, data=data.samples.device, modules=self.transforms, check=self.check)
+        study.engine.expect(data.task, data.normalization)
         return study
-
-    def for_model(self, options: Options, model: Model) -> "Setup":
-        """With the outputs of `model` on all clean samples in the task, if that compares with them."""
-        if not self.task.compares_with_clean:
-            return self
-        outputs, digest = [], hashlib.sha256()
-        with self.study("", replace(options, checkpoint_dir=None, distributed=False), model) as study:
-            for shard in self.samples.read(self.samples.spans(rows_that_fit(1024, self.samples.row_elements))):
-                outputs.append(study.engine.outputs(shard.x.to(working_dtype(shard.x))))
-                digest.update(records.digest({"x": shard.x}).encode())
-        task = self.task.with_clean(self.samples.in_given_order(torch.cat(outputs)))
-        return replace(self, task=task, task_key=(self.task, digest.hexdigest()))
 
     def passes(self, survival: float = 1.0) -> tuple[float, float]:
         """Forward and backward passes per sample."""
@@ -118,9 +155,9 @@ class Setup:
 
     def check(self, engine: Engine, samples: Samples) -> list[Finding]:
         x, _, key = on_device(engine, samples.head(1))
-        on_table = self.attack is not None and self.attack.constraints is not None
-        findings = ModelChecks(self.task, self.attack, max(self.eps, default=0.0), on_table)(engine, samples)
-        return findings + rate_findings(self.transforms) + unrepeatable_transforms(self.transforms, x, key)
+        eps = max(self.eps, default=0.0)
+        findings = ModelChecks(self.task, self.attack, eps, self.data.on_table)(engine, samples)
+        return findings + self.data.threat_findings(eps) + unrepeatable_transforms(self.transforms, x, key)
 
     def trial(self, engine: Engine) -> Trial:
         return Trial(passes=partial(self._expected_passes, engine))
@@ -128,7 +165,7 @@ class Setup:
     def _expected_passes(self, engine: Engine, shard: Shard) -> float:
         """An attack's cost lies in the rows that it cannot fool. A short PGD shows how many those are."""
         count = min(_PROBE_ROWS, int(_PROBE_SHARE * self.passes()[1] * len(self.samples) / _PROBE_STEPS))
-        if self.attack is None or self.attack.constraints is not None or not count or self.passes(0.0) == self.passes():
+        if self.attack is None or self.data.on_table or not count or self.passes(0.0) == self.passes():
             return self.work
         x, y, _, places = scattered_rows(engine, self.task, shard, self.cells or [(None, 0.0)] * len(self.eps), count)
         threat, eps = self.attack.threat, x.new_tensor([self.eps[place] for place in places])
@@ -151,5 +188,4 @@ class Setup:
         return even_shard_size(len(self.samples), max(1, int(most)), study.team.size)
 
     def provenance(self) -> dict[str, Any]:
-        attack = self.attack.settings() if self.attack else "none"
-        return {"task": repr(self.task), "attack": attack, **recorded(self.normalization)}
+        return {"attack": self.attack.settings() if self.attack else "none", **self.data.provenance()}

@@ -81,9 +81,8 @@ class TableModel(nn.Module):
             return trees
         return replace(trees, feature=np.array([self.schema.names.index(name) for name in self._order])[trees.feature])
 
-    @contextmanager
-    def giving(self, needs: str, asker: str) -> Iterator[None]:
-        """Inside, the answers hold what `asker` needs: as `Attack.needs` says it. Refuses if they cannot."""
+    def give(self, needs: str, asker: str) -> None:
+        """From now on the answers hold what `asker` needs: as `Attack.needs` says it. Refuses if they cannot."""
         if needs == "trees":
             _ = self.trees
         if needs == "scores" and not self.has_scores:
@@ -94,6 +93,10 @@ class TableModel(nn.Module):
                 "Use 'hopskipjump' or 'boundary', which need only labels, or 'zoo', which needs scores."
             )
         self.wants_scores = needs == "scores"
+
+    @contextmanager
+    def giving(self, needs: str, asker: str) -> Iterator[None]:
+        self.give(needs, asker)
         try:
             yield
         finally:

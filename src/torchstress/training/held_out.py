@@ -9,28 +9,22 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
-from torchstress.attacks.registry import as_attack
 from torchstress.core import checks, keys, records
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
-from torchstress.core.rows import per_row, working_dtype
-from torchstress.runtime.adapters.normalization import Statistics, as_normalization
+from torchstress.core.rows import as_working, per_row
+from torchstress.data.base import Batch, are_token_ids
 from torchstress.runtime.checks.memory import check_once
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU, placed
-from torchstress.runtime.samples import Samples, Shard
-from torchstress.runtime.sizes import any_size_samples
-from torchstress.studies.model_study import task_samples
-from torchstress.studies.sound import checked_rate, is_sound, sound_attack, sound_samples
+from torchstress.studies.model_study import StudyOptions, enter
 from torchstress.studies.sweep.cells import Column, attack_columns, measure_columns
 from torchstress.studies.sweep.metrics import over_cells
 from torchstress.tasks.base import Task
-from torchstress.tasks.registry import as_task
 from torchstress.threats.norms import Norm
-from torchstress.transforms.catalog import named_transforms, takes_images
-from torchstress.transforms.waveform import rate_findings
+from torchstress.transforms.catalog import named_transforms
 
 _MOST_ELEMENTS = 2**28
 _TARGETS = "label"
@@ -57,52 +51,47 @@ class HeldOut:
         self,
         x: Any,
         y: Any,
+        options: StudyOptions,
         *,
         transforms: Any,
         intensities: Iterable[float] | float,
         attack: str | Attack | None,
         eps: float | None,
         norm: str | Norm | None,
-        task: str | Task | None,
-        seed: int,
-        normalized_with: Statistics | None = None,
-        sample_rate: int | None = None,
     ) -> None:
-        self.seed = checks.as_count(seed, "seed", 0)
-        self.levels = checks.as_levels(intensities)  # type: ignore[arg-type]
-        self.task, sample_rate = as_task(task), checked_rate(sample_rate)
+        self.levels, sample_rate = checks.as_levels(intensities), options.get("sample_rate")  # type: ignore[arg-type]
         self.transforms = {} if transforms in (None, [], (), {}) else named_transforms(transforms, sample_rate)
-        sound = is_sound(x, sample_rate, self.transforms.values())
-        self.attack = _as_attack(attack, eps, norm, self.seed, sound=sound)
+        if eps is not None and attack is None:
+            raise InputError('eps is given, but no attack. Add attack="pgd", or leave eps out.')
+        given: dict[str, Any] = {"attack": attack, "norm": norm, "has_eps": eps is not None, "table": False}
+        self.data, self.attack, self.options = enter((), x, y, options, transforms=self.transforms.values(), **given)
+        self.task, self.seed = self.data.task, self.options.seed
+        radius = checks.as_number(eps, "eps") if eps is not None else self.attack.eps if self.attack else 0.0
         with torch.inference_mode(False), private_rng(CPU, self.seed):  # a data set may draw random numbers
-            samples, shards = _read(x, y, self.task, sound=sound)
-            self.normalization = as_normalization(normalized_with, self.attack)
-            if transforms is None and (shards[0].x.ndim == 4 or sample_rate):
-                self.transforms = named_transforms(None, sample_rate)
-            self._groups = [self._copied(shard) for shard in shards]
+            samples = self.data.samples
+            if len(samples) * samples.row_elements > _MOST_ELEMENTS:
+                raise InputError(
+                    f"A monitor keeps its samples in memory, up to 1 GiB: {_MOST_ELEMENTS // samples.row_elements:,} "
+                    f"of this size, not {len(samples):,}. Give it a subset; torchstress.sweep streams a whole data set."
+                )
+            self._groups = [self._copied(*group) for group in zip(samples.groups, self.data.batches(), strict=True)]
             first = self._groups[0].x
-            self.device, radius = first.device, self.attack.eps if self.attack and eps is None else eps or 0.0
+            if transforms is None and (first.ndim == 4 or sample_rate):
+                self.transforms = named_transforms(None, sample_rate)
+                for group in self._groups if first.ndim == 4 else ():
+                    checks.as_images(group.x)
+            self.device = first.device
             self.eps = per_row(radius, first.new_empty(len(samples)), "eps")[list(samples.places)]
             if self.attack:
-                self.attack.check_task(self.task)
                 self.attack.threat.check_eps(self.eps)
         self.names = self._names()
         self.data_digest = "".join(records.digest({"x": group.x, "y": group.y}) for group in self._groups)
         settings = [self.names, self.levels, self.seed, self.attack and (self.attack.settings(), float(self.eps.max()))]
         self.settings_digest = records.digest({}, repr([*settings, self.task.name]))
 
-    def _copied(self, shard: Shard) -> _Group:
-        assert shard.y is not None
-        x = self._checked(shard.x if self.normalization is None else self.normalization.pixels(shard.x))
-        x = x.to(working_dtype(x), copy=True)
-        return _Group(shard.span, x, shard.y.clone(), keys.content_key(x, self.seed))
-
-    def _checked(self, x: Tensor) -> Tensor:
-        if any(map(takes_images, self.transforms.values())):
-            x = checks.as_images(x)
-        if self.attack is not None:
-            return checks.as_rows(x, self.attack.threat.bounds)
-        return checks.as_samples(x)
+    def _copied(self, span: range, batch: Batch) -> _Group:
+        x = as_working(batch.x).clone()
+        return _Group(span, x, batch.y.clone(), keys.content_key(x, self.seed))
 
     def _names(self) -> list[str]:
         suffixes = [f"_{level:g}" for level in self.levels] if len(self.levels) > 1 else [""]
@@ -117,9 +106,9 @@ class HeldOut:
         if not (wanted := range(len(self.eps))[rows]):
             return {}, []
         scored: list[dict[str, Tensor]] = []
-        findings = rate_findings(self.transforms.values())
+        findings: list[Finding] = []
         task = self._task_for(engine)
-        model_checks = ModelChecks(task, self.attack, float(self.eps.max()))
+        model_checks = ModelChecks(task, self.attack, float(self.eps.max()), self.data.on_table)
         columns = [Column(transform, level, 0.0) for transform in self.transforms.values() for level in self.levels]
         with ExitStack() as stack:
             for transform in self.transforms.values():
@@ -129,12 +118,15 @@ class HeldOut:
                     continue
                 mine = slice(own[0], own[-1] + 1, wanted.step)
                 x, y, key = (values[mine].to(engine.device) for values in tensors)
+                x = _as_taken(engine, x)
+                y = engine.outputs(x).argmax(1) if self.data.is_unlabelled else y
                 if not scored:
                     findings += [*check_once(model_checks, engine, x, y).findings, *model_checks.settings(x)]
                 parts = [measure_columns(engine, task, [Column(None, 0.0, 0.0), *columns], x, y, key)]
                 if self.attack is not None:
                     attacked = [Column(None, 0.0, self.eps[span.start : span.stop][mine])]
-                    parts.append(attack_columns(engine, task, attacked, x, y, key, attack=self.attack))
+                    threat = self.data.threat
+                    parts.append(attack_columns(engine, task, attacked, x, y, key, attack=self.attack, threat=threat))
                 found = {name: torch.cat([part.arrays[name] for part in parts]) for name in parts[0].arrays}
                 kept = {_TARGETS: self.task.kept_targets(y)}
                 scored.append({name: values.transpose(0, 1) for name, values in found.items()} | kept)
@@ -149,7 +141,7 @@ class HeldOut:
         """The model changes as it trains, and so do the clean outputs that a task may compare with."""
         if not self.task.compares_with_clean:
             return self.task
-        outputs = torch.cat([engine.outputs(x) for _, x, _, _ in self._groups])
+        outputs = torch.cat([engine.outputs(_as_taken(engine, x)) for _, x, _, _ in self._groups])
         return self.task.with_clean(outputs[torch.cat([y for _, _, y, _ in self._groups]).argsort()])
 
     def figures(self, scored: Sequence[dict[str, Tensor]]) -> list[float]:
@@ -169,24 +161,6 @@ class HeldOut:
         return over_cells(self.task, self.task.metrics[0], statistics, y).tolist()
 
 
-def _as_attack(
-    attack: str | Attack | None, eps: float | None, norm: str | Norm | None, seed: int, *, sound: bool
-) -> Attack | None:
-    if eps is not None:
-        if attack is None:
-            raise InputError('eps is given, but no attack. Add attack="pgd", or leave eps out.')
-        checks.as_number(eps, "eps")
-    if sound:
-        return sound_attack(attack, norm=norm, seed=seed, has_eps=eps is not None)
-    return as_attack(attack, norm=norm, seed=seed)
-
-
-def _read(x: Any, y: Any, task: Task, *, sound: bool) -> tuple[Samples, list[Shard]]:
-    samples = task_samples(sound_samples if sound else any_size_samples, x, y, task, prepare=lambda rows: rows)
-    row_elements = samples.head(1).x.numel()
-    if len(samples) * row_elements > _MOST_ELEMENTS:
-        raise InputError(
-            f"A monitor keeps its samples in memory, up to 1 GiB: {_MOST_ELEMENTS // row_elements:,} of this size, "
-            f"not {len(samples):,}. Give it a subset; torchstress.sweep streams a whole data set."
-        )
-    return samples, list(samples.read(samples.spans(len(samples))))
+def _as_taken(engine: Engine, x: Tensor) -> Tensor:
+    """Only a model can tell token ids from counts, and the monitor was built without one."""
+    return x if x.is_floating_point() or are_token_ids(engine.model, x) else x.float()

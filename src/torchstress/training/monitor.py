@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -12,12 +12,12 @@ from torchstress.core import checks, records
 from torchstress.core.errors import InputError, ResourceError, TorchstressWarning
 from torchstress.core.findings import GUESSING, Finding, warn
 from torchstress.core.records import Record
-from torchstress.runtime.adapters.normalization import Statistics
+from torchstress.data.base import DataOptions
 from torchstress.runtime.distributed import Team
 from torchstress.runtime.engine import Engine, unwrap_model
 from torchstress.runtime.isolation import uncompiled, weights_kept
 from torchstress.runtime.placement import CPU, model_device, synchronize
-from torchstress.tasks.base import Task
+from torchstress.studies.model_study import with_run
 from torchstress.threats.norms import Norm
 from torchstress.training import ranks
 from torchstress.training.held_out import HeldOut
@@ -33,22 +33,18 @@ class RobustnessMonitor:
 
     Args:
         x: Inputs `[N, ...]`, a Dataset or a DataLoader, of which a copy of up to 1 GiB is kept.
-        y: Targets `[N, ...]`, unless the data set yields them.
+        y: Targets `[N, ...]`, unless the data set yields them; or "predicted", for agreement with each clean answer.
         transforms: Transforms or their names; `[]` for none. For images by default blur, noise, brightness, lowlight.
         intensities: One or more numbers from 0 to 1.
         attack: A name or an `Attack`. It starts from the clean input.
         eps: The attack's radius, in input units. By default its own.
         norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
-        task: A name or a `Task`. By default classification, whose metric is the accuracy.
         budget: With 0.05, measuring takes about 5% of the time spent between calls: call it on every step, and it
             returns `{}` on those that it skips. Models that share a monitor share the budget, and are measured in turn.
         batch_size: Samples per model call. By default as many as fit.
         seed: Decides the transforms' noise and the attack's starts.
         prefix: What every key begins with.
-        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
-            eps still apply to pixels in [0, 1].
-        sample_rate: In hertz, for sound `[N, T]`, `[N, C, T]` or a list of clips of any lengths. An attack on it has
-            no bounds unless it states them, and by default the norm `torchstress.audio.SNR(30)`.
+        **options: The `DataOptions`: `task`, `normalized_with` and `sample_rate`.
 
     Examples:
         >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
@@ -67,30 +63,17 @@ class RobustnessMonitor:
         attack: str | Attack | None = None,
         eps: float | None = None,
         norm: str | Norm | None = None,
-        task: str | Task | None = None,
         budget: float | None = None,
         batch_size: int | None = None,
         seed: int = 0,
         prefix: str = "robustness/",
-        normalized_with: Statistics | None = None,
-        sample_rate: int | None = None,
+        **options: Unpack[DataOptions],
     ) -> None:
         self._pace = Pace(_as_budget(budget))
+        given = with_run(options, seed=seed, batch_size=batch_size)
         self._held_out = held_out = HeldOut(
-            x,
-            y,
-            transforms=transforms,
-            intensities=intensities,
-            attack=attack,
-            eps=eps,
-            norm=norm,
-            task=task,
-            seed=seed,
-            normalized_with=normalized_with,
-            sample_rate=sample_rate,
+            x, y, given, transforms=transforms, intensities=intensities, attack=attack, eps=eps, norm=norm
         )
-        batch_size = held_out.attack.batch_size if batch_size is None and held_out.attack else batch_size
-        self._batch_size = None if batch_size is None else checks.as_count(batch_size, "batch_size")
         self._names = [prefix + name for name in held_out.names]
         self._calls_to_skip = 0
         self._deserted = False
@@ -179,9 +162,9 @@ class RobustnessMonitor:
 
     def _measure(self, model: nn.Module, team: Team | None) -> tuple[list[float], list[Finding]]:
         _check_model(model)
-        held_out = self._held_out
-        engine = Engine(model, default_device=held_out.device, batch_size=self._batch_size, seed=held_out.seed)
-        engine.expect(held_out.task, held_out.normalization)
+        held_out, options = self._held_out, self._held_out.options
+        engine = Engine(model, default_device=held_out.device, batch_size=options.batch_size, seed=options.seed)
+        engine.expect(held_out.task, held_out.data.normalization)
         with uncompiled(), weights_kept(model), engine:
             if team is not None and (rows := self._own_rows(model, team)) is not None:
                 ranks.borrow_buffers(model, team.device)

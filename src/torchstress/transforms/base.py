@@ -13,7 +13,7 @@ from torchstress.core import keys
 from torchstress.core.checks import as_number, takes
 from torchstress.core.describing import describe
 from torchstress.core.errors import InputError
-from torchstress.core.rows import per_row, working_dtype
+from torchstress.core.rows import as_working, per_row
 from torchstress.transforms.pixel_range import refuse_other_scales
 
 _WRAP_IT = "Wrap it so that the intensity sets its strength: lambda x, s: torch.lerp(x, transform(x), s)."
@@ -41,6 +41,8 @@ class Transform(nn.Module):
     """Whether a sound model should ignore this perturbation altogether."""
     is_random: bool = False
     """Whether `perturb` reads its key."""
+    takes_integers: bool = False
+    """Whether it also takes token ids, which `perturb` then gets as they are."""
     takes_known_levels: bool = False
     """Whether `perturb` takes `known`, as `forward` does, to skip the work of levels that do not occur."""
 
@@ -69,9 +71,7 @@ class Transform(nn.Module):
             refuse_other_scales(self, x, level)
         autocasting = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
         with torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext():
-            return self.perturb(x.to(working_dtype(x)), level, key, **told(self, known_in(intensity, known))).to(
-                x.dtype
-            )
+            return self.perturb(as_working(x), level, key, **told(self, known_in(intensity, known))).to(x.dtype)
 
     def geometry(self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None) -> Tensor | None:
         """Where the same call of the transform moves each point, for `move_masks`, `move_maps` and `move_boxes`.
@@ -140,7 +140,8 @@ class Transform(nn.Module):
         Args:
             x: Samples `[B, ...]`.
         """
-        if not isinstance(x, Tensor) or not x.is_floating_point():
+        is_ids = self.takes_integers and getattr(x, "dtype", None) in (torch.int32, torch.int64)
+        if not isinstance(x, Tensor) or not (x.is_floating_point() or is_ids):
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise InputError(f"{self.name} takes a floating-point tensor, not {kind}. Convert uint8 with x / 255.")
 
@@ -167,6 +168,8 @@ class FunctionTransform(Transform):
         function: `function(batch, intensity)`, called once for each distinct intensity above 0.
         name: Its name in results. By default the function's.
     """
+
+    takes_integers = True
 
     def __init__(self, function: Callable[[Tensor, float], Tensor], name: str | None = None) -> None:
         super().__init__()
@@ -196,7 +199,7 @@ class Identity(Transform):
     """No change: in a sweep, only the attack then grows with the intensity."""
 
     name = "none"
-    is_invariant = True
+    is_invariant = takes_integers = True
 
     def perturb(self, x: Tensor, level: Tensor, key: Tensor) -> Tensor:
         return x

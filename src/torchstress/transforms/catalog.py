@@ -102,7 +102,7 @@ def takes_images(transform: Transform) -> bool:
 
 def _as_transform(item: Any, sample_rate: int | None) -> Transform:
     if isinstance(item, Transform):
-        return item if sample_rate is None else at_rate(item, sample_rate)
+        return item if sample_rate is None else at_rate(item, as_sample_rate(sample_rate, "sample_rate"))
     if isinstance(item, str):
         return build(item, sample_rate)
     if isinstance(item, type):

@@ -45,7 +45,13 @@ class Smallest:
 
 
 def smallest_perturbations(
-    engine: Engine, attack: Attack, x: Tensor, y: Tensor, levels: Tensor, task: Task = CLASSIFICATION
+    engine: Engine,
+    attack: Attack,
+    x: Tensor,
+    y: Tensor,
+    levels: Tensor,
+    task: Task = CLASSIFICATION,
+    threat: Threat | None = None,
 ) -> Smallest:
     """Search within the largest of the ascending, positive `levels`.
 
@@ -55,7 +61,7 @@ def smallest_perturbations(
     """
 
     def search(rows: slice) -> Smallest:
-        return _search(engine, attack, x[rows], y[rows], levels, task)
+        return _search(engine, attack, x[rows], y[rows], levels, task, threat or attack.threat)
 
     size = attack.rows_per_search(engine, x.shape[1:].numel() * task.footprint, COPIES)
     parts = in_blocks(engine, len(x), search, max(size, len(x)), len(x))
@@ -63,9 +69,11 @@ def smallest_perturbations(
     return Smallest(radius, x_adv, distinct(finding for part in parts for finding in part.findings))
 
 
-def _search(engine: Engine, attack: Attack, x: Tensor, y: Tensor, levels: Tensor, task: Task) -> Smallest:
-    logits, key, threat = engine.outputs(x), keys.content_key(x), attack.threat.absolute
-    unit = attack.threat.ball.unit(x).clamp_min(_TINY)
+def _search(
+    engine: Engine, attack: Attack, x: Tensor, y: Tensor, levels: Tensor, task: Task, stated: Threat
+) -> Smallest:
+    logits, key, threat = engine.outputs(x), keys.content_key(x), stated.absolute
+    unit = stated.ball.unit(x).clamp_min(_TINY)
     task.check(logits, y, "before the attack")
     findings = task.findings(logits)
     problem = Problem(x, y, levels[-1] * unit, key, logits, task=task, threat=threat)
@@ -80,7 +88,7 @@ def _search(engine: Engine, attack: Attack, x: Tensor, y: Tensor, levels: Tensor
     while len(rows := rows[radius[rows] > levels[0]]):
         eps = levels[torch.searchsorted(levels, radius[rows]) - 1]
         known: dict[str, Any] = {"key": key[rows], "logits": logits[rows], "group": turn.add_(1)[rows]}
-        out = attack.run(engine, x[rows], y[rows], eps=eps, start=best[rows], task=task, **known)
+        out = attack.run(engine, x[rows], y[rows], eps=eps, start=best[rows], task=task, threat=stated, **known)
         findings += out.findings
         rows = rows[out.success]
         if len(rows):

@@ -77,7 +77,7 @@ def load_for_task(
         names, used, values = _label_sets(listing, label_column, classes, path)
     listing = replace(listing, columns={name: cells for name, cells in listing.columns.items() if name not in used})
     data = VectorSet(listing, preprocess, **options)
-    data.values, data.class_names = torch.from_numpy(values)[data._rows], names
+    data.values, data.class_names, data.labelled = torch.from_numpy(values)[data._rows], names, True
     if names is not None and count_classes is not None:
         check_class_count(names, count_classes(data._first))
     return data

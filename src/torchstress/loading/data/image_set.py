@@ -123,7 +123,7 @@ class ImageSet(Dataset[Any]):
                 f"{self._name(position)} has {_kind(image)}, but {self._name(0)} has {_kind(self._first)}. "
                 "Store all images alike."
             )
-        return (image, self.targets[position]) if self.labelled else image
+        return image if self._listing.labels is None else (image, self.targets[position])
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         return in_threads(self.__getitem__, positions)

@@ -4,7 +4,7 @@ The data is taken back to pixels in [0, 1], where transforms and eps apply, and 
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -93,11 +93,6 @@ def as_normalization(normalized_with: Any, attack: Any = None) -> Normalization 
     if own not in (None, given := Normalization(mean, std)):
         raise InputError("normalized_with differs from that of the attack. Give it once.")
     return given
-
-
-def undoing(normalization: Normalization | None, prepare: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`prepare`, for rows that arrive normalised."""
-    return prepare if normalization is None else lambda x: prepare(normalization.pixels(x))
 
 
 def recorded(normalization: Normalization | None) -> dict[str, Any]:

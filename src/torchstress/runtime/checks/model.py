@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchstress.core.findings import Finding
-from torchstress.core.rows import working_dtype
+from torchstress.core.rows import as_working
 from torchstress.runtime.checks.gradients import GradientChecks
 from torchstress.runtime.checks.input_range import check_input_range
 from torchstress.runtime.checks.layout import quickest_layout
@@ -92,7 +92,7 @@ def unnoticed(engine: Engine) -> Iterator[None]:
 def on_device(engine: Engine, draw: Draw) -> Draw:
     def moved(count: int) -> tuple[Tensor, Tensor]:
         x, y = draw(count)
-        return x.to(engine.device, working_dtype(x)), y.to(engine.device)
+        return as_working(x, engine.device), y.to(engine.device)
 
     return moved
 

@@ -81,7 +81,7 @@ def observe(engine: Engine, x: Tensor, usual_batch: int, task: Task = CLASSIFICA
     else:
         # Too few rows get company, as they will in a sweep.
         shares = [1 - 0.2 * copy for copy in range(1, -(-_FEWEST_ROWS // len(x)))]
-        joined = torch.cat([x, *(torch.lerp(x.mean(0) if x.ndim == 2 else x.mean(), x, share) for share in shares)])
+        joined = torch.cat([x, *(_faded(x, torch.mean, share) for share in shares)])
         try:
             seen = _observe(engine, task, joined, [len(joined) - 1, 0])
         except InputError:
@@ -90,6 +90,11 @@ def observe(engine: Engine, x: Tensor, usual_batch: int, task: Task = CLASSIFICA
     if seen.keeps_state:
         _refuse_state_of_rows(engine, seen.x)
     return seen
+
+
+def _faded(x: Tensor, centre: Callable[..., Tensor], share: float) -> Tensor:
+    """`x` with a `share` of its contrast. Token ids have none to lose."""
+    return torch.lerp(centre(x, 0) if x.ndim == 2 else centre(x), x, share) if x.is_floating_point() else x
 
 
 def _observe(engine: Engine, task: Task, x: Tensor, probe: list[int], *, alone: bool = False) -> Observation:
@@ -105,7 +110,7 @@ def _observe(engine: Engine, task: Task, x: Tensor, probe: list[int], *, alone: 
             repeats.append(call(x[probe]))
             # Rows of one data set have much the same statistics, but those of a sweep's conditions do not.
             # Each column of a table keeps to its own range: it may hold the indices of an embedding.
-            faded = torch.lerp(x.amin(0) if x.ndim == 2 else x.min(), x[: len(probe)], 0.25)
+            faded = _faded(x, torch.amin, 0.25)[: len(probe)]
             try:
                 beside_faded, all_faded = call(torch.cat([x[:1], faded[1:]])), call(faded)
             except ResourceError:

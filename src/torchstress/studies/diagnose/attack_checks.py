@@ -37,7 +37,7 @@ class Contest:
 
     def __init__(self, subject: Subject, attack: Attack | None, queries: int) -> None:
         self.subject, self.attack, self.queries = subject, attack, queries
-        self.engine, self.threat, self.problem = subject.engine, subject.threat, subject.problem
+        self.engine, self.threat, self.problem = subject.engine, subject.threat.absolute, subject.problem
         self.clean = margin(self.problem.logits, self.problem.y)
         self.reached = self.clean.clone()
         self.stages: dict[str, Tensor] = {}
@@ -129,7 +129,7 @@ class Contest:
         if self.attack is None:
             margins = self._restart(problem, SHORT_STEPS, "short")
         else:
-            out = self.attack.run(self.engine, problem.x, problem.y, eps=problem.eps, logits=problem.logits)
+            out = self.attack.run(self.engine, problem.x, problem.y, eps=self.subject.eps, logits=problem.logits)
             self.findings += out.findings
             margins = margin(out.logits, problem.y)
             margins = torch.where(out.robust, margins, margins.clamp_min(1e-30))  # a tie can count as broken

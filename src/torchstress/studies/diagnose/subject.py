@@ -8,7 +8,6 @@ from torchstress.attacks.adaptive import EoT
 from torchstress.attacks.base import Attack
 from torchstress.attacks.problem import Problem
 from torchstress.core import keys
-from torchstress.core.rows import per_row
 from torchstress.runtime.checks.gradients import GradientChecks, rounding
 from torchstress.runtime.checks.model import check_outputs, clean_rows, has_failed
 from torchstress.runtime.checks.outcome import Outcome, outcomes_of
@@ -30,6 +29,7 @@ class Subject:
 
     engine: Engine
     threat: Threat
+    eps: float
     problem: Problem
     seen: Observation
     noise: float
@@ -43,16 +43,16 @@ def make_subject(engine: Engine, x: Tensor, y: Tensor, threat: Threat, eps: floa
     logits = seen.outputs[: len(x)] if seen.takes_any_batch else engine.outputs(x)
     CLASSIFICATION.check(logits, y, "on clean input")
     key = keys.content_key(x, engine.seed)
-    problem = Problem(x, logits.argmax(1), per_row(eps, x, "eps"), key, logits, threat=threat)
+    problem = Problem(x, logits.argmax(1), eps * threat.ball.unit(x), key, logits, threat=threat.absolute)
     answers = seen.repeats[0].argmax(1).repeat(len(seen.repeats))
     margins = margin(seen.repeats.flatten(0, 1), answers).view(len(seen.repeats), -1)
     noise = float((margins.amax(0) - margins.amin(0)).nan_to_num(0.0, 0.0).max())
-    return Subject(engine, threat, problem, seen, noise, noise + rounding(engine, logits))
+    return Subject(engine, threat, eps, problem, seen, noise, noise + rounding(engine, logits))
 
 
-def check_subject(subject: Subject, y: Tensor, draw: Draw, attack: Attack | None, eps: float) -> list[Outcome]:
+def check_subject(subject: Subject, y: Tensor, draw: Draw, attack: Attack | None) -> list[Outcome]:
     """The outputs and the gradients first, then the set-up: the labels `y`, eps and the attack's steps."""
-    engine, problem, task = subject.engine, subject.problem, CLASSIFICATION
+    engine, problem, eps, task = subject.engine, subject.problem, subject.eps, CLASSIFICATION
     logits = problem.logits
     if isinstance(engine.model, EoT):  # the median of probabilities no longer sums to 1
         logits = (

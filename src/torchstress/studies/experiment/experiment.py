@@ -18,8 +18,9 @@ from torchstress.runtime.placement import ModelMemoryManager
 from torchstress.runtime.progress import Progress
 from torchstress.runtime.reader import shared
 from torchstress.runtime.shards import ShardedRun
-from torchstress.runtime.study import Options, Study, estimate, start
+from torchstress.runtime.study import Study, estimate, start
 from torchstress.studies.experiment.results import CompositionalResults
+from torchstress.studies.model_study import StudyOptions
 from torchstress.studies.sweep.assembly import assemble
 from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.tasks.base import Task
@@ -47,6 +48,7 @@ class CompositionalExperiment:
         task: A name or a `Task`, which says what the outputs mean. By default classification.
         normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
             eps still apply to pixels in [0, 1].
+        sample_rate: In hertz, if the samples are sound.
         seed: Decides the transforms' noise and the attack's starts.
         budget: Above it `run` needs `confirm=True`. By default one hour or $5.
         shard_size: Samples per shard.
@@ -72,6 +74,7 @@ class CompositionalExperiment:
         norm: str | Norm | None = None,
         task: str | Task | None = None,
         normalized_with: Statistics | None = None,
+        sample_rate: int | None = None,
         seed: int = 0,
         budget: Budget | None = None,
         shard_size: int | None = None,
@@ -80,11 +83,12 @@ class CompositionalExperiment:
     ) -> None:
         if not isinstance(models, Mapping) or not models or not all(isinstance(name, str) for name in models):
             raise InputError('models must map names to models, such as {"my_model": model}.')
-        options = Options(
-            seed=seed, batch_size=batch_size, shard_size=shard_size, distributed=distributed, cuda_graph=cuda_graph
-        )
+        options = StudyOptions(seed=seed, batch_size=batch_size, shard_size=shard_size, distributed=distributed)
+        options.update({"cuda_graph": cuda_graph, "task": task, "normalized_with": normalized_with})
+        options["sample_rate"] = sample_rate
         plan = partial(
             SweepPlan,
+            list(models.values()),
             y=labels,
             options=options,
             transforms=env_strategies,
@@ -93,8 +97,6 @@ class CompositionalExperiment:
             eps=eps,
             eps_fn=eps_fn,
             norm=norm,
-            task=task,
-            normalized_with=normalized_with,
         )
         own = images if isinstance(images, Mapping) else dict.fromkeys(models, images)
         if own.keys() != models.keys():
@@ -142,7 +144,7 @@ class CompositionalExperiment:
             for name, model in self._memory.models.items():
                 with self._memory.use(name):
                     plan = self._plans[name] = self._given[name].for_model(model, device=device)
-                    study = plan.study(name, model, **settings)
+                    study = plan.study(name, **settings)
                     run = study.prepare(plan.samples, plan.jobs(study.engine), shard_size=plan.setup.shard_size(study))
                     with study:
                         run.restore()

@@ -16,11 +16,11 @@ from torchstress.runtime.engine import Engine
 from torchstress.runtime.replay import sketch
 from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import findings_header
-from torchstress.studies.diagnose.transform_checks import unrepeatable_transforms
 from torchstress.studies.structure.conditions import ChainGrid, Condition, Step, block_rows
 from torchstress.studies.structure.corpus import Corpus
 from torchstress.studies.structure.observer import Observer, distance_name
 from torchstress.studies.threshold import first_crossing
+from torchstress.studies.transform_checks import unrepeatable_transforms
 from torchstress.transforms.base import Transform
 
 _REPEATED_ROWS = 4

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchstress.core.findings import Finding, distinct
 from torchstress.runtime.shards import Merged
 from torchstress.runtime.study import Study
-from torchstress.studies.sweep import source
 from torchstress.studies.sweep.breaking import add_breaking_radii
 from torchstress.studies.sweep.cells import UNATTACKED, Column
 from torchstress.studies.sweep.metrics import over_cells, over_classes
@@ -65,12 +64,10 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
         "norm": attack.norm if attack else "Linf",
         "eps": plan.eps,
         "is_estimate": attack is not None and attack.is_estimate,
-        "class_names": None if plan.class_names is None else [str(label) for label in plan.class_names],
         "examples": examples,
         "physical_units": physical_units(plan.transforms, plan.levels),
-        **plan.origin[0],
+        **plan.data.metadata(),
         **plan.corruptions,
-        **({"sample_rate": plan.sample_rate} if plan.sample_rate else {}),
     }
     if any(map(any, texts)):
         metadata["example_texts"] = texts
@@ -81,11 +78,10 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
         figures = dict.fromkeys([*(name for name in ("confidence", "loss") if name in after), *task.metrics])
         metadata["depends_on_early_stop"] = [name for name in figures if name not in _FROM_VERDICTS]
     transforms = {label: " ".join(repr(transform).split()) for label, transform in plan.transforms.items()}
-    provenance = study.provenance(transforms=transforms, **plan.setup.provenance(), **plan.origin[1])
+    provenance = study.provenance(transforms=transforms, **plan.setup.provenance())
     measured = (finding for part in zip(merged, plan.groups, strict=True) for finding in _findings(plan, *part))
-    findings = distinct([*source.findings(plan._x), *measured])
+    findings = distinct([*plan.data.findings(y), *measured])
     findings += tuple(task.accuracy_findings({name: values[0] for name, values in before.items()}, y))
-    findings += tuple(source.unanimity(y) if plan.is_unlabelled else ())
     result = SweepResult(arrays, axes=axes, metadata=metadata, provenance=provenance, findings=findings)
     add_breaking_radii(result, plan.setup, study)
     return study.finish(result)

@@ -25,7 +25,7 @@ _NORMS = ("Linf", "L2", "L1", "L0")
 def _n_measured(setup: Setup) -> int:
     """The samples whose radius is measured if the sweep is flattened."""
     attack = setup.attack
-    if attack is None or attack.needs != "gradients" or attack.constraints is not None or attack.norm not in _NORMS:
+    if attack is None or attack.needs != "gradients" or setup.data.on_table or attack.norm not in _NORMS:
         return 0
     count = rows_that_fit(_MOST_SAMPLES, setup.samples.row_elements)
     return count if setup.eps and isinstance(setup.task, Classification) else 0

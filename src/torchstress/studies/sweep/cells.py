@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from torchstress.attacks.base import Attack
 from torchstress.attacks.blocks import in_blocks
 from torchstress.core import checks
-from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.records import Record
 from torchstress.runtime.engine import Engine
@@ -56,17 +54,6 @@ class Scores:
 
 def cells_of(columns: Sequence[Column]) -> list[Cell]:
     return [(column.transform, column.level) for column in columns]
-
-
-def sweep_threat(attack: Attack | None, x: Any) -> Threat | None:
-    """Feature constraints are settled once, on all rows, so that their units and bounds are those of every shard."""
-    if attack is None or attack.constraints is None:
-        return None if attack is None else attack.threat
-    if not isinstance(x, Dataset | DataLoader):
-        return attack.threat_for(x)
-    if attack.constraints.reference is None:
-        raise InputError("The constraints cannot see a streamed data set. Give them rows like it, as reference=.")
-    return attack.threat_for(attack.constraints.reference)
 
 
 def score_grid(
@@ -133,13 +120,13 @@ def _answers(
         seen = grid.x[sample] if column is None else image(column, sample)
         target = y[sample] if column is None else grid.targets(slice(row, row + 1), y, task)[0]
         if not overrides(task, "picture"):
-            return _as_bytes(seen), ""
-        return task.picture(_as_bytes(seen), engine.outputs(seen[None])[0].detach().cpu(), target.cpu())
+            return as_bytes(seen), ""
+        return task.picture(as_bytes(seen), engine.outputs(seen[None])[0].detach().cpu(), target.cpu())
 
     return answer
 
 
-def _as_bytes(image: Tensor) -> Tensor:
+def as_bytes(image: Tensor) -> Tensor:
     return image.float().cpu().clamp(0, 1).mul(255).round().to(torch.uint8)
 
 

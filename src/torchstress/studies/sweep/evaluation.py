@@ -10,11 +10,9 @@ from torchstress.core import stats
 from torchstress.core.result import Result
 from torchstress.core.sections import Facts, Section
 from torchstress.core.text import eps_text, percent, percent_with_interval
+from torchstress.data.base import PREDICTED
 from torchstress.studies.sweep import resampling
 from torchstress.studies.sweep.metrics import flag_early_stop, metric_label
-
-PREDICTED = "predicted"
-"""The `y` of samples without labels, and what their result's metadata has under "labels"."""
 
 
 def measure_name(metadata: dict[str, Any]) -> str:

@@ -11,9 +11,10 @@ from torch import Tensor
 from torchstress.core import stats
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
 from torchstress.core.result import Result
+from torchstress.data.base import PREDICTED
 from torchstress.studies.sweep import resampling
 from torchstress.studies.sweep.corruptions import CorruptionSummary, accuracy_interval, standard_grids
-from torchstress.studies.sweep.evaluation import PREDICTED, EvaluationResult, measure_name
+from torchstress.studies.sweep.evaluation import EvaluationResult, measure_name
 from torchstress.studies.sweep.metrics import NOT_AIMED_NOTE, flag_early_stop, metric_label, over_cells
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.transforms.corruptions.presets import STANDARD

@@ -6,14 +6,12 @@ from typing import Any, Unpack
 import torch
 
 from torchstress.attacks.base import Attack
-from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.runtime.engine import Model
 from torchstress.runtime.progress import Progress
-from torchstress.runtime.study import Options, RunOptions
+from torchstress.studies.model_study import StudyOptions
 from torchstress.studies.sweep.assembly import assemble
 from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.studies.sweep.result import SweepResult
-from torchstress.tasks.base import Task
 from torchstress.threats.norms import Norm
 
 
@@ -28,11 +26,8 @@ def sweep(
     eps: float | None = None,
     eps_fn: Callable[[float], float] | None = None,
     norm: str | Norm | None = None,
-    task: str | Task | None = None,
-    normalized_with: Statistics | None = None,
-    sample_rate: int | None = None,
     name: str = "model",
-    **options: Unpack[RunOptions],
+    **options: Unpack[StudyOptions],
 ) -> SweepResult:
     """Measure `model` under every transform at every intensity.
 
@@ -49,13 +44,8 @@ def sweep(
         eps: The attack's radius at intensity 1, in input units; it grows with the intensity. By default the attack's.
         eps_fn: The radius as any other function of the intensity.
         norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
-        task: A name or a `Task`, which says what the outputs mean. By default classification.
-        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
-            eps still apply to pixels in [0, 1].
-        sample_rate: In hertz, for sound `[N, T]`, `[N, C, T]` or a list of clips of any lengths. An attack on it has
-            no bounds unless it states them, and by default the norm `torchstress.audio.SNR(30)`.
         name: The model's name in the result.
-        **options: The `RunOptions`, such as `device`, `seed` and `checkpoint_dir`.
+        **options: The `DataOptions` (`task`, `normalized_with`, `sample_rate`) and the `RunOptions`, such as `device`.
 
     Returns:
         The per-sample results `[transform, intensity, N]`, and their metrics.
@@ -65,23 +55,10 @@ def sweep(
         >>> sweep(model, torch.rand(5, 1, 8, 8), torch.arange(5), ["blur", "fog"], [0, 0.5, 1]).accuracy.shape
         torch.Size([2, 3])
     """
-    settings = Options.of(options)
     with torch.inference_mode(False), Progress() as progress:
-        plan = SweepPlan(
-            x,
-            y,
-            settings,
-            transforms=transforms,
-            levels=intensities,
-            attack=attack,
-            eps=eps,
-            eps_fn=eps_fn,
-            norm=norm,
-            task=task,
-            normalized_with=normalized_with,
-            sample_rate=sample_rate,
-        ).for_model(model)
-        with plan.study(name, model) as study:
+        given: dict[str, Any] = {"attack": attack, "eps": eps, "eps_fn": eps_fn, "norm": norm}
+        plan = SweepPlan([model], x, y, options, transforms=transforms, levels=intensities, **given).for_model(model)
+        with plan.study(name) as study:
             size = plan.setup.shard_size(study)
             merged = study.run(plan.samples, plan.jobs(study.engine), shard_size=size, progress=progress)
         return assemble(plan, study, merged)

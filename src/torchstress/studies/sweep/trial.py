@@ -10,14 +10,12 @@ from torchstress.studies.model_study import Setup, scattered_rows
 from torchstress.studies.sweep import cells
 from torchstress.studies.sweep.cells import UNATTACKED, Column
 from torchstress.studies.sweep.reductions import FLATTENED
-from torchstress.threats.threat import Threat
 
 
 def sweep_trial(
     engine: Engine,
     setup: Setup,
     columns: Sequence[Column],
-    threat: Threat | None,
     compute: Callable[[Shard], object],
     breaking_passes: float,
 ) -> Trial:
@@ -35,7 +33,7 @@ def sweep_trial(
         if setup.attack is None:
             cells.measure_columns(*given)
             return
-        arrays = cells.attack_columns(*given, attack=setup.attack, threat=threat).arrays
+        arrays = cells.attack_columns(*given, attack=setup.attack, threat=setup.data.threat).arrays
         if breaking_passes:
             mildest = (eps > 0) & (eps <= eps.masked_fill(eps == 0, eps.max()).min())
             robust, right = (arrays[name][0, mildest].sum() for name in ("correct", UNATTACKED + "correct"))

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
-from torchstress.attacks.registry import as_attack
 from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import INACCURATE, Finding
 from torchstress.core.records import Record
-from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization, undoing
+from torchstress.data.base import Data
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.fingerprint import weights_hash
 from torchstress.runtime.placement import ModelMemoryManager
 from torchstress.runtime.replay import sketch
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job, Merged, findings_header, rows_that_fit
-from torchstress.runtime.study import Options, RunOptions, Study
+from torchstress.runtime.study import Options, Study
 from torchstress.studies.model_replay import replay_model
-from torchstress.studies.model_study import Setup, on_device
+from torchstress.studies.model_study import Setup, StudyOptions, enter, on_device
 from torchstress.studies.transfer.result import TransferResult, masking_findings
+from torchstress.tasks.classification import Classification
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.norms import Norm
 
@@ -39,24 +39,21 @@ def transfer(
     eps: float | None = None,
     norm: str | Norm | None = None,
     sources: Iterable[str] | None = None,
-    normalized_with: Statistics | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[StudyOptions],
 ) -> TransferResult:
     """Attack each model, and show its examples to all the others (Liu et al., 2017).
 
     Args:
         models: Classifiers by name, which take the same inputs and number the classes alike. One at a time is on the
             device.
-        x: Inputs `[N, ...]` (images in [0, 1], or uint8), or a Dataset or DataLoader, which is streamed.
+        x: The samples, in any form that `sweep` takes.
         y: Class indices `[N]`, unless the data set yields them.
         attack: "pgd", "fgsm" or an `Attack` with `early_stop=False`. One that stops at the source's boundary is
             refused, since its examples hardly transfer.
         eps: The radius in input units. By default the attack's: 8/255 in Linf and 0.5 in L2.
         norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
         sources: The names of the models to attack. By default all. The others need no gradients.
-        normalized_with: `(mean, std)`, if the images arrive normalised and the models expect them so. `eps` still
-            applies to pixels in [0, 1].
-        **options: The `RunOptions`, such as `device`, `seed` and `checkpoint_dir`.
+        **options: The `DataOptions` (`task`, `normalized_with`, `sample_rate`) and the `RunOptions`, such as `device`.
 
     Returns:
         Each victim's verdict on each source's examples, with the matrices `accuracy` and `success_rate`.
@@ -66,32 +63,25 @@ def transfer(
     sources = list(dict.fromkeys(models if sources is None else [sources] if isinstance(sources, str) else sources))
     if strangers := [name for name in sources or [""] if name not in models]:
         raise unknown("source", strangers[0], models)
-    chosen = _full_strength(attack, norm, options.get("seed", 0))
-    radius = checks.as_number(chosen.eps if eps is None else eps, "eps")
-    chosen.threat.check_eps(torch.tensor([radius]))
-    settings = Options.of(options, batch_size=chosen.batch_size)
-    with torch.inference_mode(False):
-        normalization = as_normalization(normalized_with, chosen)
-        samples = Samples(x, y, prepare=undoing(normalization, partial(checks.as_rows, bounds=chosen.threat.bounds)))
-        with ModelMemoryManager(models, settings.device, data=samples.device) as memory:
-            plan = _Plan(memory, sources, samples, chosen, radius, normalization, settings)
-            first = plan.engines[sources[0]]
-            with Study("Transfer", settings, dict(models), engine=first, check=plan.check) as study:
-                size = rows_that_fit(chosen.shard_size, samples.head(1).x.numel())
-                clean, *attacked = study.run(samples, plan.jobs(), shard_size=size)
-    return study.finish(plan.result(study, clean, attacked))
-
-
-def _full_strength(attack: str | Attack, norm: str | Norm | None, seed: int) -> Attack:
-    settings = {"early_stop": False} if attack in ("pgd", "fgsm") else {}
-    chosen = as_attack(attack, norm=norm, seed=seed, **settings)
+    given: dict[str, Any] = {"early_stop": False} if attack in ("pgd", "fgsm") else {}
+    given |= {"attack": attack, "norm": norm, "has_eps": eps is not None, "table": False}
+    data, chosen, run = enter(models.values(), x, y, options, **given)
+    if type(data.task) is not Classification or data.is_unlabelled:
+        raise InputError("transfer takes classifiers, and labels that hold for all of them. Use evaluate on each.")
     if chosen is None or chosen.early_stop:
         what = "There is no attack" if chosen is None else f"{chosen.name} stops just over the source's boundary"
         raise InputError(
             f'{what}, so every victim would look more robust than it is. Use attack="pgd" or "fgsm", or '
             "PGD(..., early_stop=False)."
         )
-    return chosen
+    radius = checks.as_number(chosen.eps if eps is None else eps, "eps")
+    chosen.threat.check_eps(torch.tensor([radius]))
+    with torch.inference_mode(False), ModelMemoryManager(models, run.device, data=data.samples.device) as memory:
+        plan = _Plan(memory, sources, data, chosen, radius, run)
+        with Study("Transfer", run, dict(models), engine=plan.engines[sources[0]], check=plan.check) as study:
+            size = rows_that_fit(chosen.shard_size, data.samples.row_elements)
+            clean, *attacked = study.run(data.samples, plan.jobs(), shard_size=size)
+    return study.finish(plan.result(study, clean, attacked))
 
 
 class _Plan:
@@ -101,20 +91,19 @@ class _Plan:
         self,
         memory: ModelMemoryManager,
         sources: Sequence[str],
-        samples: Samples,
+        data: Data,
         attack: Attack,
         eps: float,
-        normalization: Normalization | None,
         options: Options,
     ) -> None:
         self.memory, self.sources, self.attack, self.eps = memory, sources, attack, eps
-        self.setup = Setup(samples, CLASSIFICATION, attack, [eps], (), len(memory.models), normalization)
+        self.setup = Setup(data, attack, [eps], (), len(memory.models))
         self.engines = {
             name: Engine(model, device=memory.device, batch_size=options.batch_size, seed=options.seed)
             for name, model in memory.models.items()
         }
         for engine in self.engines.values():
-            engine.expect(CLASSIFICATION, normalization)
+            engine.expect(CLASSIFICATION, data.normalization)
         self.findings: dict[str, list[Finding]] = {name: [] for name in self.engines}
 
     @contextmanager
@@ -159,7 +148,7 @@ class _Plan:
     def _attack(self, source: str, shard: Shard) -> Record:
         with self._open(source) as engine:
             x, y, key = on_device(engine, shard)
-            found = self.attack.run(engine, x, y, eps=self.eps, key=key)
+            found = self.attack.run(engine, x, y, eps=self.eps, key=key, threat=self.setup.data.threat)
         arrays = {"prediction": self._predictions(found.x_adv, y, f"on examples from {source}")}
         return Record(arrays, findings_header(found.findings))
 
@@ -184,10 +173,10 @@ class _Plan:
         result = TransferResult(
             {"correct": correct, "clean_correct": predictions == y, "label": y},
             axes={"source": self.sources, "victim": list(self.engines)},
-            metadata={**settings, "inaccurate": inaccurate},
+            metadata={**settings, **self.setup.data.metadata(), "inaccurate": inaccurate},
             provenance=study.provenance(weights_sha256=weights, **self.setup.provenance()),
         )
-        result.findings = (*_with_owners(self.findings), *masking_findings(result))
+        result.findings = (*self.setup.data.findings(y), *_with_owners(self.findings), *masking_findings(result))
         return result
 
 

@@ -115,7 +115,18 @@ class WorstSearch:
 
     def project(self, centre: Tensor, candidate: Tensor) -> Tensor:
         assert self.space.attack is not None
-        return self.space.attack.threat.project(centre, candidate, centre.new_full((len(centre),), self.space.eps))
+        threat = self.space.attack.threat
+        return threat.absolute.project(centre, candidate, self.space.eps * threat.ball.unit(centre.detach()))
+
+    def pixel_sizes(self) -> Tensor:
+        """How far the attack took each row from its transformed self, in the units of eps."""
+        if self.space.attack is None or self.delta is None:
+            return self.x.new_zeros(len(self.x))
+        threat, rows = self.space.attack.threat, torch.arange(len(self.x), device=self.x.device)
+        if not threat.is_relative:
+            return threat.size(self.delta)
+        centre = self._inputs(rows, self.levels, None)
+        return (threat.size(self.images(rows) - centre) / threat.ball.unit(centre)).nan_to_num(0.0)
 
     def _outputs(self, rows: Tensor, levels: Tensor, delta: Tensor | None) -> Tensor:
         logits = self.engine.map(
@@ -243,8 +254,10 @@ class _Climb(Method):
         changes["largest"] = state["largest"].maximum(largest)
         if not self.joint or search.space.attack is None:
             return changes | {"done": done | (changes["point"] == levels).all(1)}
-        direction, centre = search.space.attack.threat.direction(gradient.nan_to_num(0.0, 0.0, 0.0)), state["centre"]
-        moved = state["input"] + along(size * search.space.eps, direction) * direction
+        threat, centre = search.space.attack.threat, state["centre"]
+        direction = threat.direction(gradient.nan_to_num(0.0, 0.0, 0.0))
+        length = size * search.space.eps * threat.ball.unit(centre.detach())
+        moved = state["input"] + along(length, direction) * direction
         return changes | {"delta": (search.project(centre, moved) - centre).detach()}
 
 

@@ -14,25 +14,20 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import distinct
 from torchstress.core.records import Record
-from torchstress.runtime.adapters.normalization import Statistics, as_normalization, undoing
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.grid import Cell
 from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import Job, findings_header, rows_that_fit
-from torchstress.runtime.sizes import any_size_samples
-from torchstress.runtime.study import Options, RunOptions
-from torchstress.studies.diagnose.diagnose import resolve_attack
 from torchstress.studies.model_replay import replay_model
-from torchstress.studies.model_study import Setup, on_device, task_samples
+from torchstress.studies.model_study import Setup, StudyOptions, enter_search, on_device
+from torchstress.studies.sweep.cells import as_bytes
 from torchstress.studies.worst_case.result import WorstCaseResult
 from torchstress.studies.worst_case.search import Space, WorstSearch
 from torchstress.tasks.base import Task, overrides
-from torchstress.tasks.registry import as_task
 from torchstress.threats.norms import Norm
 from torchstress.transforms.base import FunctionTransform, Identity
 from torchstress.transforms.catalog import named_transforms, takes_images
 from torchstress.transforms.chain import TransformChain
-from torchstress.transforms.waveform import rate_findings
 
 Limit = float | tuple[float, float]
 
@@ -51,33 +46,28 @@ def worst_case(
     attack: str | Attack | None = None,
     eps: float | None = None,
     norm: str | Norm | None = None,
-    task: str | Task | None = None,
-    normalized_with: Statistics | None = None,
     steps: int = 4,
     restarts: int = 2,
     keep_inputs: bool = False,
     name: str = "model",
-    **options: Unpack[RunOptions],
+    **options: Unpack[StudyOptions],
 ) -> WorstCaseResult:
     """Search each sample's worst intensities for a chain of transforms.
 
     Args:
         model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`.
-        x: Inputs `[N, ...]` (images in [0, 1], or uint8), or a Dataset or DataLoader, which is streamed.
-        y: Targets `[N, ...]`, unless the data set yields them.
+        x: The samples, in any form that `sweep` takes.
+        y: Targets `[N, ...]`, unless the data set yields them; or "predicted", for the model's clean predictions.
         transforms: The steps of the chain, or their names. By default blur, noise, brightness and lowlight.
         limits: The highest intensity or `(lowest, highest)`, for all transforms or by name; one left out may reach 1.
         attack: A name or an `Attack`, with which the pixels are attacked too.
         eps: How far from the transformed sample the attack may go, in input units. Alone, it means "pgd".
         norm: A name or a `Norm`. By default Linf, or that of the `Attack`.
-        task: A name or a `Task`, which says what the outputs mean. By default classification.
-        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
-            eps still apply to pixels in [0, 1].
         steps: Gradient steps in the intensities, per restart.
         restarts: How many such searches follow the corners of the box of `limits`.
         keep_inputs: Whether to store the perturbed samples as `arrays["x_worst"]`; images as pixels in [0, 1].
         name: The model's name in the result.
-        **options: The `RunOptions`, such as `device`, `seed` and `checkpoint_dir`.
+        **options: The `DataOptions` (`task`, `normalized_with`, `sample_rate`) and the `RunOptions`, such as `device`.
 
     Returns:
         Whether each sample stayed right, and the intensities `[N, transform]` that fooled the model or came closest.
@@ -88,36 +78,31 @@ def worst_case(
         >>> result.accuracy, result.mixes()
         (0.0, {'lowlight': 3})
     """
-    settings = Options.of(options)
-    names, chain = _as_chain(transforms)
+    names, chain = _as_chain(transforms, options.get("sample_rate"))
     low, high = _as_limits(limits, names)
-    bounds = (0.0, 1.0) if takes_images(chain) else None
-    attack, threat, eps = resolve_attack(
-        "pgd" if attack is None and eps is not None else attack, eps, norm, bounds, settings.seed
-    )
+    given = {"norm": norm, "bounds": (0.0, 1.0) if takes_images(chain) else None, "transforms": [chain]}
+    attack = "pgd" if attack is None and eps is not None else attack
+    data, attack, eps, run = enter_search(model, x, y, options, attack=attack, eps=eps, **given)
     counts = checks.as_count(steps, "steps"), checks.as_count(restarts, "restarts")
     space = Space(chain, low, high, attack, eps if attack else 0.0, *counts)
-    task = as_task(task)
     with torch.inference_mode(False):
-        prepare = checks.as_images if takes_images(chain) else partial(checks.as_rows, bounds=threat.bounds)
-        normalization = as_normalization(normalized_with, attack)
-        samples = task_samples(any_size_samples, x, y, task, prepare=undoing(normalization, prepare))
-        _check_unmoved(task, chain, samples.head(1))
+        samples, threat = data.samples, data.threat
+        assert threat is not None
+        _check_unmoved(data.task, chain, samples.head(1))
         if keep_inputs and samples.is_grouped:
             raise InputError("keep_inputs needs images of one size. Leave it out, or resize them.")
         # The search needs gradients whatever the pixel attack needs, and takes about the steps of this one.
         loss = (attack.own_loss if attack else None) or "ce"
         stand_in = PGD(eps, steps=steps * restarts, step_size=1, loss=loss, norm=threat.ball, bounds=threat.bounds)
         stand_in.loses_gradient_at_bounds = attack is not None and attack.loses_gradient_at_bounds
-        attacked = Setup(samples, task, attack, [eps] * 2, [chain], _CORNER_PASSES, normalization=normalization)
-        setup = replace(attacked, attack=stand_in, eps=[eps], plain_passes=attacked.work).for_model(settings, model)
-        with setup.study(name, settings, model) as study:
+        attacked = Setup(data, attack, [eps] * 2, [chain], _CORNER_PASSES).for_model(model, run)
+        setup = replace(attacked, attack=stand_in, eps=[eps], plain_passes=attacked.work)
+        with setup.study(name, run) as study:
             compute = partial(_measure, study.engine, setup.task, space, keep_inputs)
             replay = partial(_replay, setup, study.engine, space)
-            job = Job(("worst_case", setup.task_key or task, space, keep_inputs), compute, setup.work, replay)
-            size = rows_that_fit(_SHARD_ROWS, samples.head(1).x.numel() * task.footprint, _SHARD_ELEMENTS)
-            (merged,) = study.run(samples, [job], shard_size=size)
-    class_names = getattr(x, "class_names", None)
+            job = Job(("worst_case", setup.data.task_key, space, keep_inputs), compute, setup.work, replay)
+            size = rows_that_fit(_SHARD_ROWS, samples.row_elements * data.task.footprint, _SHARD_ELEMENTS)
+            (merged,) = study.run(setup.samples, [job], shard_size=size)
     result = WorstCaseResult(
         merged.arrays,
         axes={"transform": names},
@@ -129,13 +114,13 @@ def worst_case(
             "eps": space.eps,
             "is_estimate": True,
             "passes": sum(header["passes"] for header in merged.headers),
-            "class_names": None if class_names is None else [str(label) for label in class_names],
+            **setup.data.metadata(),
             "examples": [samples.places[sample] for sample in merged.headers[0]["examples"]],
         },
         provenance=study.provenance(
             steps=steps, restarts=restarts, transforms=" ".join(repr(chain).split()), **attacked.provenance()
         ),
-        findings=[*merged.findings, *rate_findings([chain])],
+        findings=[*data.findings(merged.arrays["label"]), *merged.findings],
     )
     return study.finish(result)
 
@@ -149,8 +134,8 @@ def _check_unmoved(task: Task, chain: TransformChain, first: Shard) -> None:
         )
 
 
-def _as_chain(transforms: Any) -> tuple[list[str], TransformChain]:
-    named = named_transforms(transforms)
+def _as_chain(transforms: Any, sample_rate: int | None) -> tuple[list[str], TransformChain]:
+    named = named_transforms(transforms, sample_rate)
     first, *others = named.values()
     if isinstance(first, TransformChain) and not others:
         names, chain = list(named_transforms([step for step, _ in first.transforms])), first
@@ -204,19 +189,13 @@ def _measure(engine: Engine, task: Task, space: Space, keep_inputs: bool, shard:
         "clean_correct": clean_correct,
         "correct": ~search.broken,
         "intensity": search.levels,
-        "pixel_size": x.new_zeros(len(x)),
+        "pixel_size": search.pixel_sizes(),
     }
-    if space.attack is not None and search.delta is not None:
-        arrays["pixel_size"] = space.attack.threat.size(search.delta)
     if keep_inputs:
         arrays["x_worst"] = search.images(torch.arange(len(x), device=x.device))
     shows = shard.span.start == 0 and takes_images(space.chain) and x.shape[1] in (1, 3)
     examples = (clean_correct & search.broken).nonzero()[: _EXAMPLES if shows else 0, 0]
     if len(examples):
-        arrays["example_images"] = _as_bytes(torch.stack([x[examples], search.images(examples)], 1))
+        arrays["example_images"] = as_bytes(torch.stack([x[examples], search.images(examples)], 1))
     header = {"examples": examples.tolist(), "passes": engine.passes.total - before}
     return Record(arrays, {**header, **findings_header(distinct([*findings, *search.findings]))})
-
-
-def _as_bytes(images: Tensor) -> Tensor:
-    return images.clamp(0, 1).mul(255).round().to(torch.uint8)

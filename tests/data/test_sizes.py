@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import torchstress as ts
 from torchstress.core.errors import InputError
+from torchstress.data.sizes import any_size_samples
 from torchstress.runtime.engine import Engine
-from torchstress.runtime.sizes import any_size_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.core.errors.TorchstressWarning")
 SIZES = [(8, 12), (10, 10), (12, 8), (10, 10), (10, 10), (8, 12), (9, 14)]

@@ -1,29 +1,15 @@
-"""Where a sweep's samples come from: their names and columns, and the labels of those that have none."""
+"""Where samples come from: their names, their columns and what was odd about their files."""
 
 import hashlib
 import os
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from torchstress.core import records
-from torchstress.core.checks import check_finite_output, check_logit_shape, usable_logits
 from torchstress.core.findings import Finding
-from torchstress.core.rows import working_dtype
 from torchstress.loading.data.image_set import ImageSet, printable
-from torchstress.runtime.engine import Engine
 from torchstress.runtime.loaders import inner_dataset
 from torchstress.runtime.samples import Samples
-from torchstress.runtime.shards import rows_that_fit
-from torchstress.studies.sweep.evaluation import PREDICTED as PREDICTED
-
-_FEWEST_TO_JUDGE = 5
-
-
-def is_unlabelled(x: Any, y: Any) -> bool:
-    dataset = inner_dataset(x, None)[0]
-    return y == PREDICTED if isinstance(y, str) else y is None and getattr(dataset, "labelled", True) is False
 
 
 def describe(x: Any, samples: Samples) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -53,31 +39,3 @@ def findings(x: Any) -> list[Finding]:
     """What was odd about the data set's files."""
     found = getattr(inner_dataset(x, None)[0], "findings", None)
     return [finding for finding in found if isinstance(finding, Finding)] if isinstance(found, list) else []
-
-
-def unanimity(predictions: Tensor) -> list[Finding]:
-    """A model that ignores its input agrees with itself under any condition, and no label can show that."""
-    if len(predictions) < _FEWEST_TO_JUDGE or bool((predictions != predictions[0]).any()):
-        return []
-    evidence = (
-        f"The model gives all {len(predictions):,} clean samples class {int(predictions[0])}. "
-        "One that ignores its input would agree with itself throughout."
-    )
-    return [Finding("constant-prediction", evidence, "Check its weights and normalisation, or add other classes.")]
-
-
-def clean_predictions(engine: Engine, x: Tensor) -> Tensor:
-    """The class that the model of a closed `engine` gives each sample."""
-    with engine:
-        logits = engine.outputs(x.to(working_dtype(x)))
-    check_logit_shape(logits)
-    check_finite_output(usable_logits(logits), "on clean input")
-    return logits.argmax(1).cpu()
-
-
-def unlabelled_digest(samples: Samples) -> str:
-    """A hash of the samples alone, by which the sweeps of models that predict differently are paired."""
-    digest = hashlib.sha256()
-    for shard in samples.read(samples.spans(rows_that_fit(1024, samples.row_elements))):
-        digest.update(records.digest({"x": shard.x}).encode())
-    return digest.hexdigest()

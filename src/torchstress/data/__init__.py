@@ -1,0 +1,1 @@
+"""Whatever the user gave as samples and targets, as the one object that every study takes."""

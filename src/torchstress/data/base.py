@@ -1,0 +1,267 @@
+"""`Data`: tensors, arrays, data sets and loaders, with their targets. Sound and tables are its other two kinds."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol, Self, TypedDict
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from torchstress.core import checks, records
+from torchstress.core.errors import InputError
+from torchstress.core.findings import Finding
+from torchstress.core.rows import as_working
+from torchstress.data import origin
+from torchstress.data.sizes import any_size_samples
+from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization, recorded
+from torchstress.runtime.engine import Engine
+from torchstress.runtime.loaders import inner_dataset
+from torchstress.runtime.samples import Samples
+from torchstress.runtime.shards import rows_that_fit
+from torchstress.tabular.adapter import Table, threat_for
+from torchstress.tabular.encoding import encode
+from torchstress.tasks.base import Task
+from torchstress.tasks.classification import Classification
+from torchstress.tasks.registry import as_task
+from torchstress.threats.norms import Norm
+from torchstress.threats.threat import Threat
+from torchstress.transforms.base import Transform
+from torchstress.transforms.catalog import takes_images
+
+PREDICTED = "predicted"
+"""The `y` of samples without labels, and what their result's metadata has under "labels"."""
+_FEWEST_TO_JUDGE = 5
+
+
+class DataOptions(TypedDict, total=False):
+    """The keyword arguments that say what the samples and targets are.
+
+    Args:
+        task: A name or a `Task`, which says what the outputs mean. By default classification.
+        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so. Transforms and
+            eps still apply to pixels in [0, 1].
+        sample_rate: In hertz, for sound `[N, T]`, `[N, C, T]` or a list of clips of any lengths. An attack on it has
+            no bounds unless it states them, and by default the norm `torchstress.audio.SNR(30)`.
+    """
+
+    task: str | Task | None
+    normalized_with: Statistics | None
+    sample_rate: int | None
+
+
+class Attacker(Protocol):
+    """What the data needs to know of an attack."""
+
+    name: str
+    threat: Threat
+    constraints: Any
+    classes: Sequence[Any] | None
+
+    @property
+    def needs(self) -> str: ...
+
+    @property
+    def bounds_stated(self) -> bool: ...
+
+
+class Batch(NamedTuple):
+    """Samples of one shape, and their places among those given; None if they are all."""
+
+    places: Sequence[int] | None
+    x: Tensor
+    y: Tensor
+
+
+class Data:
+    """Samples and targets, which are checked as they are read. `under` and then `for_model` make them ready for a run.
+
+    `models` are asked whether integers are token ids or counts.
+    """
+
+    kind = "rows"
+    default_norm: str | Norm = "Linf"
+    """For an attack that has only a name."""
+    threat: Threat | None = None
+    normalization: Normalization | None = None
+    on_table = False
+    """Whether each feature may have its own units and rules."""
+    model: Any = None
+    table: Table | None = None
+    _attack: Attacker | None = None
+    _inputs_digest: str | None = None
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        models: Iterable[Any] = (),
+        transforms: Iterable[Transform] = (),
+        task: str | Task | None = None,
+        normalized_with: Statistics | None = None,
+    ) -> None:
+        self.task = self._given_task = as_task(task)
+        self._x, self._y, self._models, self._normalized_with = x, y, list(models), normalized_with
+        self._are_images, self._are_ids = any(map(takes_images, transforms)), dict[torch.dtype, bool]()
+        self.is_unlabelled = _lacks_labels(x, y) and not self.task.compares_with_clean
+        if self.is_unlabelled and type(self.task) is not Classification:
+            raise InputError(f"Agreement is measured for classification only. Give targets for {self.task.name}.")
+        if self.task.compares_with_clean and y is not None:
+            raise InputError(f"The task {self.task.name} compares with the clean outputs. Pass None for the labels.")
+
+    def _with(self, **changes: Any) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        return twin
+
+    def under(self, attack: Attacker | None) -> Self:
+        """With the threat model and the normalisation that hold under `attack`. Call it before any sample is read."""
+        data = self._with(normalization=as_normalization(self._normalized_with, attack), _attack=attack)
+        if attack is not None:
+            data.threat, data.on_table = self._threat(attack), self.on_table or attack.constraints is not None
+        return data
+
+    def _threat(self, attack: Attacker) -> Threat:
+        if attack.constraints is None:
+            return attack.threat
+        # Settled once, on all rows, so that the units and bounds are those of every shard.
+        rows = attack.constraints.reference if isinstance(self._x, Dataset | DataLoader) else self._x
+        if rows is None:
+            raise InputError("The constraints cannot see a streamed data set. Give them rows like it, as reference=.")
+        threat = attack.threat
+        return threat_for(*encode(rows), threat.ball, attack.constraints, threat.bounds, stated=attack.bounds_stated)
+
+    def for_model(self, model: Any, **settings: Any) -> Self:
+        """With `model`, and the targets that come from its clean outputs. `settings` are those of an `Engine`."""
+        if not (self.is_unlabelled or self.task.compares_with_clean):
+            return self._with(model=model)
+        samples, outputs = self.samples, list[Tensor]()
+        engine = Engine(model, default_device=samples.device, **settings).expect(self.task, self.normalization)
+        if self.is_unlabelled:
+            digest = self._origin[1].get("source_fingerprint") or self._digest(lambda x: None)
+            labelled = samples.labelled_by(partial(_predictions, engine))
+            return self._with(model=model, samples=labelled, _inputs_digest=digest)
+        with engine:
+            digest = self._digest(lambda x: outputs.append(engine.outputs(as_working(x))))
+        task = self.task.with_clean(samples.in_given_order(torch.cat(outputs)))
+        return self._with(model=model, task=task, _inputs_digest=digest)
+
+    def _digest(self, visit: Callable[[Tensor], object]) -> str:
+        """A hash of the samples alone, each of which is shown to `visit`."""
+        digest = hashlib.sha256()
+        for shard in self.samples.read(self.samples.spans(rows_that_fit(1024, self.samples.row_elements))):
+            visit(shard.x)
+            digest.update(records.digest({"x": shard.x}).encode())
+        return digest.hexdigest()
+
+    @property
+    def task_key(self) -> Any:
+        """What stands for the task in a job's settings. One that holds outputs would vary by rounding."""
+        return (self._given_task, self._inputs_digest) if self.task.compares_with_clean else self.task
+
+    @cached_property
+    def samples(self) -> Samples:
+        """A task that takes no labels gets each sample's place, whatever the data set yields."""
+        if isinstance(self._x, Samples):
+            return self._x
+        if self.task.compares_with_clean:
+            return self._read(torch.arange(len(self._read(None, labelled=False))))
+        return self._read(None, labelled=False) if self.is_unlabelled else self._read(self._y)
+
+    def _read(self, y: Any, *, labelled: bool = True) -> Samples:
+        return any_size_samples(self._x, y, labelled=labelled, task=self.task, prepare=self._checked)
+
+    def batches(self) -> list[Batch]:
+        """All samples in memory, one batch for each shape. Samples that have no labels yet get zeros."""
+        if isinstance(self._x, Tensor) and self._y is not None and not self.is_unlabelled and self.table is None:
+            x = self._checked(self._x)
+            return [Batch(None, x, self.task.targets(self._y, len(x)))]
+        samples, batches = self.samples, []
+        for shard in samples.read(samples.groups):
+            places = samples.places[shard.span.start : shard.span.stop] if samples.is_grouped else None
+            y = torch.zeros(len(shard.x), dtype=torch.long) if shard.y is None else shard.y
+            batches.append(Batch(places, shard.x, y))
+        return batches
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if self.normalization is not None:
+            x = self.normalization.pixels(x.detach())
+        if self._are_images:
+            return checks.as_images(x)
+        if x.dtype in (torch.int32, torch.int64) and 1 < x.ndim < 4 and self._stay_integers(x):
+            return x
+        return checks.as_samples(x) if self.threat is None else checks.as_rows(x, self.threat.bounds)
+
+    def _stay_integers(self, x: Tensor) -> bool:
+        if not self._models:  # whoever brings one later asks `are_token_ids`
+            return self.threat is None
+        if x.dtype not in self._are_ids:
+            self._are_ids[x.dtype] = any(are_token_ids(model, x) for model in self._models)
+        if self._are_ids[x.dtype] and self.threat is not None:
+            raise InputError(
+                "The model takes integers, such as token ids, which no attack or search can change by a little. "
+                "Sweep them under transforms of your own, or attack the rest of the model from their embeddings."
+            )
+        return self._are_ids[x.dtype]
+
+    @cached_property
+    def _origin(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return origin.describe(self._x, self.samples)
+
+    def metadata(self) -> dict[str, Any]:
+        """For a result: the class names, and the samples' ids and columns, as far as the data set offers them."""
+        names = getattr(self._x, "class_names", None)
+        labels = {"labels": PREDICTED} if self.is_unlabelled else {}
+        return {"class_names": None if names is None else [str(name) for name in names], **self._origin[0], **labels}
+
+    def provenance(self) -> dict[str, Any]:
+        """Models that predict differently are paired by a hash of the samples alone."""
+        source = {"source_fingerprint": self._inputs_digest} if self.is_unlabelled else {}
+        return {"task": repr(self.task), **recorded(self.normalization), **self._origin[1], **source}
+
+    def threat_findings(self, eps: float) -> list[Finding]:
+        """Ways in which `eps` does not mean for a table what its user may think."""
+        return [] if self.table is None or self.threat is None else self.table.threat_findings(self.threat, eps)
+
+    def findings(self, y: Tensor) -> list[Finding]:
+        """What was odd about the data set's files, or about the predictions `y` that stand in for its labels."""
+        found = origin.findings(self._x)
+        if self.is_unlabelled and len(y) >= _FEWEST_TO_JUDGE and bool((y == y[0]).all()):
+            evidence = (
+                f"The model gives all {len(y):,} clean samples class {int(y[0])}. "
+                "One that ignores its input would agree with itself throughout."
+            )
+            fix = "Check its weights and normalisation, or add other classes."
+            found.append(Finding("constant-prediction", evidence, fix))
+        return found
+
+
+def _lacks_labels(x: Any, y: Any) -> bool:
+    if y is None:
+        return getattr(inner_dataset(x, None)[0], "labelled", True) is False
+    return isinstance(y, str) and y == PREDICTED
+
+
+def are_token_ids(model: Any, x: Tensor) -> bool:
+    """Whether `model` takes the integers `x` only as they are. Counts, which it takes as floats, become floats."""
+
+    def takes(rows: Tensor) -> bool:
+        try:
+            with Engine(model, default_device=x.device) as engine:
+                engine.outputs(rows)
+        except InputError:
+            return False
+        return True
+
+    return not takes(x[:2].float()) and takes(x[:2])
+
+
+def _predictions(engine: Engine, x: Tensor) -> Tensor:
+    """The class that the model of a closed `engine` gives each sample."""
+    with engine:
+        logits = engine.outputs(as_working(x))
+    checks.check_logit_shape(logits)
+    checks.check_finite_output(checks.usable_logits(logits), "on clean input")
+    return logits.argmax(1).cpu()

@@ -1,0 +1,87 @@
+"""Sound: a batch, a list or a data set of clips, of any lengths."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from torchstress.core.errors import InputError
+from torchstress.data.base import Attacker, Data
+from torchstress.runtime.checks.rows import spaced
+from torchstress.runtime.samples import Samples
+from torchstress.threats.norms import SNR
+from torchstress.threats.threat import Threat
+from torchstress.transforms.base import Transform
+from torchstress.transforms.catalog import takes_images
+from torchstress.transforms.sound.clips import are_unequal_clips, as_clips, is_list_of_clips
+from torchstress.transforms.waveform import as_sample_rate, as_waveform, sound_parts
+
+
+class Sound(Data):
+    """8/255 means nothing for sound, so an attack without any budget gets a signal-to-noise ratio."""
+
+    kind = "sound"
+    default_norm = SNR()
+
+    def __init__(
+        self, x: Any, y: Any, *, sample_rate: int | None, transforms: Collection[Transform], **given: Any
+    ) -> None:
+        super().__init__(x, y, **given)
+        self.sample_rate = None if sample_rate is None else as_sample_rate(sample_rate, "sample_rate")
+        if wrong := [transform.name for transform in transforms if takes_images(transform)]:
+            raise InputError(
+                f"The samples are sound, but {wrong[0]} is a transform of images. Pass sample_rate=, and leave the "
+                "transforms out or name those of sound, such as 'additive_noise'."
+            )
+        if unrated := [part.name for part in sound_parts(transforms) if part.assumes_rate]:
+            raise InputError(
+                f"{unrated[0]} depends on the sample rate, and none is assumed. Pass sample_rate=, or build the "
+                "transform with sr=."
+            )
+
+    def _threat(self, attack: Attacker) -> Threat:
+        """Sound has no bounds unless they are stated: a gain may pass 1."""
+        return super()._threat(attack) if attack.bounds_stated else Threat(attack.threat.ball, None)
+
+    def _read(self, y: Any, *, labelled: bool = True) -> Samples:
+        x, y = _listed(self._x, y)
+        options: dict[str, Any] = {"prepare": self._checked, "task": self.task, "labelled": labelled}
+        return _Clips(as_clips(x), y, **options) if is_list_of_clips(x) else Samples(x, y, **options)
+
+    def _checked(self, x: Tensor) -> Tensor:
+        """Integer PCM is scaled to [-1, 1]."""
+        if x.ndim not in (2, 3):
+            raise InputError(f"The samples have shape {list(x.shape)}. Give sound as [N, T] or [N, channels, T].")
+        return super()._checked(x if x.is_floating_point() else torch.stack([as_waveform(clip) for clip in x]))
+
+    def metadata(self) -> dict[str, Any]:
+        return super().metadata() | ({"sample_rate": self.sample_rate} if self.sample_rate else {})
+
+
+class _Clips(Samples):
+    """Clips of any lengths. They are read in groups of one shape, the largest group first."""
+
+    def __init__(self, clips: list[Tensor], y: Any, **options: Any) -> None:
+        super().__init__(torch.arange(len(clips)), y, **options)
+        self.group([tuple(clip.shape) for clip in clips])
+        self._clips, self.device = [clips[place] for place in self.places], clips[0].device
+
+    def _batches(self, spans: Sequence[range], **_: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+        return ((torch.stack(self._clips[span.start : span.stop]), None) for span in spans)
+
+
+def _listed(x: Any, y: Any) -> tuple[Any, Any]:
+    """A data set of unequal clips as a list of them, and their labels. Anything else stays as it is."""
+    is_indexed = isinstance(x, Dataset) and not isinstance(x, IterableDataset | TensorDataset)
+    if not (is_indexed or (isinstance(x, list | tuple) and x and isinstance(x[0], tuple))):
+        return x, y
+
+    def parts(index: int) -> Sequence[Any]:
+        return item if isinstance(item := x[index], tuple | list) else (item,)
+
+    if not are_unequal_clips([parts(index)[0] for index in spaced(len(x), 32)]):
+        return x, y
+    clips, *rest = zip(*map(parts, range(len(x))), strict=True)
+    return list(clips), torch.stack([torch.as_tensor(label) for label in rest[0]]) if y is None and rest else y
