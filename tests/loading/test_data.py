@@ -13,6 +13,7 @@ from PIL import Image
 from torchvision import transforms as tv
 
 import torchstress as ts
+from tests.support.loopback import kept
 from tests.support.models import images
 from torchstress.core.checks import as_images
 from torchstress.loading import ImageFolder, Preprocess, load_data
@@ -185,7 +186,7 @@ def test_a_download_leaves_the_right_file_or_nothing(tmp_path, monkeypatch):
         for name, message in (("page", "error page"), ("missing", "404")):
             with pytest.raises(ts.InputError, match=message):
                 download(f"{base}/{name}", cache / "file", md5=md5)
-            assert not any(cache.iterdir())
+            assert not kept(cache)
         assert download(f"{base}/good", cache / "file", md5=md5).read_text() == "data"
         assert download(f"{base}/missing", cache / "file", md5=md5).read_text() == "data"
         server.shutdown()

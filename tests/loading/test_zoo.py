@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import torchstress as ts
-from tests.support.loopback import serving
+from tests.support.loopback import kept, serving
 from tests.support.models import small_cnn
 from torchstress.loading import robustbench_zoo as zoo
 from torchstress.loading import zoo_package
@@ -110,7 +110,7 @@ def test_a_failed_download_leaves_no_cache_and_a_good_one_is_kept(drive, tmp_pat
         drive(answer)
         with pytest.raises(ts.InputError, match=message):
             load_zoo_model(SMALL)
-        assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert not kept(tmp_path)
     drive((200, good, len(good)))
     assert same(model, load_zoo_model(SMALL))
     assert same(model, load_zoo_model(SMALL))  # the site has no second answer

@@ -5,6 +5,11 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
+def kept(cache):
+    """The files in a cache, but for empty ones such as locks."""
+    return [path for path in cache.rglob("*") if path.is_file() and path.stat().st_size]
+
+
 @contextmanager
 def serving(answer, headers=None, ranges=False):
     """Yields the base address and the list of requested paths. `answer(path)` gives `(status, body, length)`.

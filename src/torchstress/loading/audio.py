@@ -17,8 +17,6 @@ from torchstress.core.errors import InputError, require
 from torchstress.loading.encodings import composed
 from torchstress.loading.tables import read_cells
 
-__all__ = ["AudioFolder", "load_audio"]
-
 _SUFFIXES = (".wav", ".wave", ".bwf", ".rf64", ".flac")
 _OTHER_SOUND = (
     *(".mp3", ".mp2", ".m4a", ".m4b", ".aac", ".ogg", ".oga", ".opus", ".spx", ".wma", ".amr", ".ac3", ".webm", ".mka"),
@@ -33,14 +31,7 @@ _UNKNOWN_SIZE = 2**31 - 2**16  # what a recorder writes in a header that it cann
 
 @dataclass(frozen=True)
 class AudioFolder:
-    """What `load_audio` read.
-
-    Args:
-        clips: Float32 `[T]` or `[C, T]`, one per file.
-        labels: One per clip, or None.
-        sr: The sample rate of all clips, in hertz.
-        paths: The file of each clip.
-    """
+    """What `load_audio` read: for each file a float32 clip, `[T]` or `[C, T]`, at `sr` hertz."""
 
     clips: list[Tensor]
     labels: list[str] | None

@@ -2,12 +2,16 @@
 
 import unicodedata
 
+# Among these the bytes decide. Among all encodings, a short file's would be a guess.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
 
 def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252, with plain line ends and composed accents."""
-    from bs4 import UnicodeDammit
+    import chardet
 
-    text = UnicodeDammit(data or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    text = data.decode(found["encoding"] or "cp1252", "replace")
     return composed(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from torchstress.core.errors import InputError
+from torchstress.core.errors import InputError, require
 from torchstress.core.text import folded, some
 from torchstress.loading.factory import call_factory, load_factory
 from torchstress.loading.tables import find_column
@@ -38,12 +38,10 @@ def load_detector(spec: str) -> tuple[Any, bool]:
 
 
 def _is_fitted(estimator: Any) -> bool:
-    from sklearn.exceptions import NotFittedError
-    from sklearn.utils.validation import check_is_fitted
-
+    validation, exceptions = require("sklearn.utils.validation", "security"), require("sklearn.exceptions", "security")
     try:
-        check_is_fitted(estimator)
-    except NotFittedError:
+        validation.check_is_fitted(estimator)
+    except exceptions.NotFittedError:
         return False
     except (AttributeError, TypeError):  # not a scikit-learn estimator
         return hasattr(estimator, "classes_")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstress.core import checks
-from torchstress.core.errors import InputError
+from torchstress.core.errors import InputError, require
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.encoding import as_label_array, distinct_labels, encode, with_nan
 
@@ -58,13 +58,11 @@ def activation_clustering(activations: Any, y: Any, *, min_silhouette: float = 0
 
 def _smaller_cluster(axes: Tensor, min_silhouette: float, *, towards: Tensor, seed: int) -> Tensor:
     """A mask of the smaller side of 2-means, which is empty unless the split counts."""
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import silhouette_score
-
+    clustering, metrics = require("sklearn.cluster", "security"), require("sklearn.metrics", "security")
     nothing = torch.zeros(len(axes), dtype=torch.bool)
     if len(axes) < _FEWEST_ROWS or not np.ptp(points := axes.numpy()):
         return nothing
-    cluster = KMeans(2, n_init=5, random_state=seed).fit_predict(points).astype(bool)
+    cluster = clustering.KMeans(2, n_init=5, random_state=seed).fit_predict(points).astype(bool)
     smaller = cluster if cluster.mean() < 0.5 else ~cluster
     if not smaller.any():
         return nothing
@@ -72,7 +70,7 @@ def _smaller_cluster(axes: Tensor, min_silhouette: float, *, towards: Tensor, se
     stride = math.ceil(len(points) / _SILHOUETTE_ROWS)
     kept = np.concatenate([smaller.nonzero()[0][::stride], (~smaller).nonzero()[0][::stride]])
     is_foreign = towards[smaller].mean(0).max() > 0.5
-    counts = is_foreign or silhouette_score(points[kept], smaller[kept]) >= min_silhouette
+    counts = is_foreign or metrics.silhouette_score(points[kept], smaller[kept]) >= min_silhouette
     return torch.from_numpy(smaller) if counts else nothing
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchstress.core.errors import InputError, TorchstressError
+from torchstress.core.errors import InputError, TorchstressError, require
 from torchstress.core.text import some
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU
@@ -70,9 +70,9 @@ class Trained:
 
 
 def _unfitted(estimator: Any) -> Any:
-    from sklearn.base import clone
-
-    return clone(estimator) if hasattr(estimator, "get_params") else copy.deepcopy(estimator)
+    if hasattr(estimator, "get_params"):
+        return require("sklearn.base", "security").clone(estimator)
+    return copy.deepcopy(estimator)
 
 
 def copied(x: Any) -> Any:

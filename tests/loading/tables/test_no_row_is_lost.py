@@ -50,9 +50,11 @@ def test_honest_quotes_and_late_empty_cells_are_read(tmp_path):
     assert read_cells(saved(tmp_path, text)).index[[0, 4, 6, -1]].tolist() == [2, 6, 9, 122]
 
 
-def test_only_a_fence_that_stands_alone_is_no_row(tmp_path):
-    table = read_table(saved(tmp_path, "```csv\ntext,a,label\nhi,1,0\n```ls```,2,1\n```,3,0\n```\n"))
+def test_a_fence_is_a_row_like_any_other(tmp_path):
+    table = read_table(saved(tmp_path, "text,a,label\nhi,1,0\n```ls```,2,1\n```,3,0\n"))
     assert table["text"].tolist() == ["hi", "```ls```", "```"]
+    with pytest.raises(ts.InputError, match=r"first on line 5.* remove those rows"):
+        read_table(saved(tmp_path, "```csv\ntext,a,label\nhi,1,0\nho,2,1\n```\n"))
 
 
 def test_a_total_is_left_out_aloud(tmp_path):
@@ -142,7 +144,7 @@ def test_nuls_within_a_number_are_refused(tmp_path):
         read_table(saved(tmp_path, "n,label\n25\0\x003,ham\n7,spam\n"))
 
 
-def test_a_closing_row_of_means_is_left_out_aloud(tmp_path):
-    with pytest.warns(ts.TorchstressWarning, match="'Average' was taken for a total"):
-        table = read_table(saved(tmp_path, "name,n,label\na,2,0\nb,3,1\nc,10,1\nd,1,0\nAverage,4,0.5\n"))
-    assert table["n"].tolist() == [2, 3, 10, 1]
+@pytest.mark.parametrize("last", ["Average,4,0.5", "Sum (4 rows),16,2", "sum,7,1"])
+def test_a_full_last_row_that_may_be_a_total_is_refused(tmp_path, last):
+    with pytest.raises(ts.InputError, match=r"line 6: .* may be a total. Remove it, or move it up"):
+        read_table(saved(tmp_path, f"name,n,label\na,2,0\nb,3,1\nc,10,1\nd,1,0\n{last}\n"))

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import math
 import re
 import warnings
 from collections import Counter
@@ -24,7 +23,6 @@ _LINES_TO_JUDGE = 50
 _ROW_INDEX = re.compile(r"|Unnamed: 0(\.\d+)*|__index_level_\d+__")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|avg|mean|mittelwert)( \(.*\))?:?", re.IGNORECASE)
 _FIGURE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
-_FENCE = re.compile(r"^ *```\w* *$", re.MULTILINE)
 # Before 3.1, pandas rounds the last digit otherwise than Python unless it is told not to.
 _EXACT = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
 
@@ -43,12 +41,8 @@ def split_cells(
     few cells is refused; otherwise its last ones are empty.
     """
     text = decode_text(data).rstrip("\0")
-    # A few stray NULs do no harm, unless they stand where digits were.
-    has_holes = "\0" in text and (text.count("\0") > 8 or re.search(r"[\d.]\x00+[\d.]", text))
-    if has_holes or data.startswith((b"PK\x03\x04", b"\x80")):  # a workbook, a pickle
+    if "\0" in text or data.startswith((b"PK\x03\x04", b"\x80")):  # a workbook, a pickle
         raise InputError(f"{source} is neither text nor Parquet, or is damaged. Save the table as CSV or Parquet.")
-    text = text.replace("\0", "")
-    text = _FENCE.sub("", text) if "`" in text else text
     if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
         text = text[stated.end() - 1 :]
     separator = stated[1] if stated else max(_SEPARATORS, key=lambda mark: _regular_rows(text, mark))
@@ -131,8 +125,11 @@ def _data_rows(frame: pd.DataFrame, body: str, separator: str, source: object, h
     if len(words) == frame.shape[1]:  # else a column of numbers shows that no row is empty
         frame = frame[(frame != "").any(axis=1)]
         last = next(filter(None, frame.iloc[-1])) if len(frame) else ""
-        if _TOTAL.fullmatch(last) and _adds_up(frame.to_numpy().tolist()):
-            message = f"{source}, line {frame.index[-1]}: the row {last!r} was taken for a total and left out."
+        if _TOTAL.fullmatch(last):
+            where, filled = f"{source}, line {frame.index[-1]}: the row {last!r}", (frame[-2:] != "").sum(axis=1)
+            if filled.iloc[-1] >= filled.iloc[0]:  # the word alone makes no total, since `sum` is also a program
+                raise InputError(f"{where} may be a total. Remove it, or move it up if it is a sample.")
+            message = f"{where} was taken for a total and left out."
             warnings.warn(message, TorchstressWarning, stacklevel=5)
             frame = frame.iloc[:-1]
     if not len(frame):
@@ -151,30 +148,6 @@ def _holds_rows(frame: pd.DataFrame, row: int, column: int, separator: str) -> b
 
     lines = [cells for line in separator.join(own).split("\n") if len(cells := line.split(separator)) == len(own)]
     return sum(any(at != column and cell and fits(at, cell) for at, cell in enumerate(cells)) for cells in lines) > 1
-
-
-def _adds_up(rows: list[list[str]]) -> bool:
-    """The word alone makes no total, since `sum` is also a program: the last row has gaps, sums or means."""
-    *data, last = rows
-    if not data or sum(map(bool, last)) < sum(map(bool, data[-1])):
-        return True
-    adds_up = []
-    for *cells, total in zip(*rows, strict=True):
-        readings = [(list(filter(None, (_value(cell, mark) for cell in cells))), _value(total, mark)) for mark in ".,"]
-        if (count := max(len(terms) for terms, _ in readings)) > 1:
-            sums = ((sum(terms) / by, stated) for terms, stated in readings if terms for by in (1, len(data)))
-            adds_up.append(any(math.isclose(*pair, rel_tol=1e-3) for pair in sums))
-            if adds_up[-1] and count > 2:  # no accident
-                return True
-    return bool(adds_up) and all(adds_up)
-
-
-def _value(cell: str, mark: str) -> float:
-    """Roughly, with `mark` as the decimal mark; 0 for text."""
-    try:
-        return float(cell.replace("," if mark == "." else ".", "").replace(",", "."))
-    except ValueError:
-        return 0.0
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -35,7 +35,7 @@ def typed_columns(
     cells = {name: column for name, column in cells.items() if name == label or not _is_words(column)}
     distinct = {name: _present(column) for name, column in cells.items()}
     marks = {name: _decimal_marks(name, cells[name], present, source) for name, present in distinct.items()}
-    # Ports such as 53,80 look like decimals, so such a column says nothing sure about the others.
+    # 53,80 may be a list, so such a column says nothing sure about the others.
     lists = {name for name, present in distinct.items() if _may_be_lists(present.values())}
     sure = {found[0] for name, found in marks.items() if len(found) == 1 and name not in lists}
     sure |= {"."} if points else set()
@@ -43,14 +43,17 @@ def typed_columns(
     typed = {}
     for name, present in distinct.items():
         column, own = cells[name], marks[name]
-        if not own or (decimal and decimal not in own and name in lists):
+        if not own:
             if set(present.values()) <= {"true", "false"}:
                 typed[name] = column.map({cell: text == "true" for cell, text in present.items()})
             elif name == label and len(present) < column.nunique():  # elsewhere - and NA are words, as for Namibia
                 typed[name] = column.where(column.isin(present))
             continue
         if decimal is not None and decimal not in own:
-            raise InputError(f"Column {name!r} of {source} does not use {decimal!r} as its decimal mark. Omit it.")
+            raise InputError(
+                f"Column {name!r} of {source} does not use {decimal!r} as its decimal mark. "
+                "Omit that option, or leave the column out with --drop (drop=)."
+            )
         marked = [cell for cell, text in present.items() if "." in text or "," in text]
         mark: str | None = decimal or own[0]
         if decimal is None and name in lists:
@@ -117,8 +120,6 @@ def _decimal_marks(name: str, column: pd.Series, present: dict[str, str], source
     }
     if marks := [mark for mark, cells in misfits.items() if not cells]:
         return marks
-    if _may_be_lists(present.values()):
-        return []
     wrong = column.isin(min(misfits.values(), key=len))
     if 2 * wrong.sum() <= column.isin(present).sum():
         raise InputError(

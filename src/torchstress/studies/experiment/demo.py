@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchstress import attacks, transforms
 from torchstress.core import keys
+from torchstress.core.errors import require
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU
 from torchstress.studies.curve import robustness_curve
@@ -24,9 +25,7 @@ def digits() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
 
     They are the UCI optical digits of Alpaydin and Kaynak, enlarged from 8x8.
     """
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
+    data = require("sklearn.datasets", "demo").load_digits()
     order = torch.randperm(len(data.target), generator=torch.Generator().manual_seed(0))
     small = torch.tensor(data.images, dtype=torch.float32)[order, None] / 16
     x, y = F.interpolate(small, scale_factor=2, mode="bilinear"), torch.tensor(data.target, dtype=torch.long)[order]
