@@ -43,6 +43,7 @@ nav:
   - migrating.md
   - Measuring a model:
       - sweeps.md
+      - data.md
       - loading.md
       - tasks.md
       - detection.md

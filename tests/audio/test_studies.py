@@ -151,7 +151,7 @@ def test_every_study_attacks_sound_within_the_same_snr():
     worst = ts.worst_case(Level(), clips, y, ["additive_noise"], limits=0, **given)
     curve = ts.robustness_curve(Level(), clips, y, **given)
     assert {result.metadata["norm"] for result in (swept, worst, curve)} == {"SNR"}
-    assert swept.correct_mask[0, 0].tolist() == worst.correct.tolist() == (curve.radius > 10**-1.5).tolist() == exact
+    assert swept.correct[0, 0].tolist() == worst.correct.tolist() == (curve.radius > 10**-1.5).tolist() == exact
     assert worst.arrays["pixel_size"].max() <= 10**-1.5 * 1.0001
     diagnosis = ts.diagnose(Level(), clips, y, queries=10, **given)
     assert (diagnosis.arrays["margin"][-1] <= 0).tolist() == [exact[row] for row in diagnosis.arrays["index"]]

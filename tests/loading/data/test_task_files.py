@@ -120,6 +120,23 @@ def test_manifests_of_numbers_and_of_label_sets(tmp_path):
         load_data(manifest, task="regression")
 
 
+@pytest.mark.parametrize(("task", "metric", "best"), [("multilabel", "map", 1), ("regression", "mae", 0)])
+def test_the_command_line_sweeps_a_manifest_of_targets(tmp_path, task, metric, best):
+    lines = ["path,red,green,blue"]
+    for row in range(1, 7):
+        lit = [row >> bit & 1 for bit in range(3)]
+        Image.fromarray(np.full((8, 8, 3), np.array(lit) * 255, np.uint8)).save(tmp_path / f"{row}.png")
+        lines.append(",".join([f"{row}.png", *map(str, lit)]))
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    source = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x): return x.mean((2, 3))"
+    (tmp_path / "net.py").write_text(source)
+    given = ["--task", task, "--data", tmp_path / "labels.csv", "--label-column", "red,green,blue"]
+    given += ["--attack", "none", "--transforms", "blur", "--severities", "0", "--out", tmp_path / "out.safetensors"]
+    assert cli.main(["sweep", f"{tmp_path}/net.py:Net", "--quiet", *map(str, given)]) == 0
+    (result,) = ts.load(tmp_path / "out.safetensors").sweeps.values()
+    assert float(result.metric(metric)[0, 0]) == pytest.approx(best)
+
+
 def test_the_command_line_gates_on_the_miou(tmp_path):
     (tmp_path / "model.py").write_text("import torch\ndef build():\n    return torch.nn.Identity()\n")
     data, out = folder(tmp_path / "data"), tmp_path / "result.safetensors"
