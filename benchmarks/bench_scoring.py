@@ -20,9 +20,10 @@ from torchvision.models import segmentation as segmenters
 import torchstress as ts
 from benchmarks.harness import DEVICE, peak_megabytes, print_machine, print_ratio, race_on_one_core
 from tests.support.shared import DATA
-from torchstress.runtime.adapters.detector import DetectorCall
 from torchstress.studies.sweep.resampling import resampled_cells
 from torchstress.tasks import Classification, Detection, Embedding, MultiLabel, Regression
+from torchstress.tasks.detection.calling import detect
+from torchstress.tasks.resampling import resampled_metrics
 from torchstress.transforms import get_all_perturbations
 
 TRANSFORMS, LEVELS = ("blur", "noise"), (0, 0.5, 1)
@@ -156,7 +157,7 @@ def detection(args):
         answers = list(as_tensors(truth, found, {"labels": "category_id", "scores": "score"}))
         fields = {"labels": "category_id", "iscrowd": "iscrowd", "area": "area"}
         y = task.targets(list(as_tensors(truth, truth["annotations"], fields)), count).to(DEVICE)
-        outputs = DetectorCall(100)(lambda _: answers, torch.zeros(count, 3, 1, 1, device=DEVICE))  # noqa: B023
+        outputs = detect(lambda _: answers, 100, torch.zeros(count, 3, 1, 1, device=DEVICE))  # noqa: B023
         objects = COCO(truth)
         detections = objects.loadRes(found)  # not timed, as ours are in tensors already
 
@@ -199,7 +200,7 @@ def rows(args):
             for name in task.metrics:
                 task.metric(name, statistics, y)
             task.per_class(statistics, y)
-            for name in task.resampled_metrics:
+            for name in resampled_metrics(task):
                 resampled_cells(task, name, {key: values[None] for key, values in statistics.items()}, y)
 
         times = race_on_one_core({"scoring": score, "head": lambda: head(features)}, args.rounds, False)  # noqa: B023

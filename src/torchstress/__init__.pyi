@@ -34,7 +34,6 @@ from .leaderboard.evaluation import robustbench_eval as robustbench_eval
 from .leaderboard.head_to_head import head_to_head as head_to_head
 from .leaderboard.verification import verify as verify
 from .loading.normalized import Normalized as Normalized
-from .runtime.adapters.binary import Binary as Binary
 from .runtime.adapters.copies import WithGradientsOf as WithGradientsOf
 from .runtime.cost import Budget as Budget
 from .runtime.placement import ModelMemoryManager as ModelMemoryManager
@@ -50,6 +49,7 @@ from .studies.sweep.result import SweepResult as SweepResult
 from .studies.sweep.sweep import sweep as sweep
 from .studies.transfer.transfer import transfer as transfer
 from .studies.worst_case.worst_case import worst_case as worst_case
+from .tasks.binary import Binary as Binary
 from .training import RobustnessMonitor as RobustnessMonitor
 from .transforms import TransformChain as TransformChain
 from .transforms import get_standard_perturbations as get_standard_perturbations

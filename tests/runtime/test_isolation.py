@@ -1,12 +1,14 @@
 import copy
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import torchstress as ts
 from tests.support.counting import Cost, counting
 from torchstress.runtime.isolation import eval_mode, evaluating, frozen, private_rng, weights_kept
 from torchstress.runtime.placement import CPU
@@ -173,3 +175,45 @@ def test_a_models_own_generators_are_rewound():
     with weights_kept(model):
         drawn = [generator.random() for generator in (model.first, model.second, model.third)]
     assert [generator.random() for generator in (model.first, model.second, model.third)] == drawn
+
+
+class Ramp(nn.Module):
+    """Adds a cached ramp. `note` is where it keeps the length that the ramp was made for."""
+
+    length = None
+
+    def __init__(self, note, how):
+        super().__init__()
+        self.ramp, self.how = torch.empty(0), how
+        self.child, self.notes, self.helper = nn.Identity(), {}, SimpleNamespace()
+        self.note = note
+
+    def forward(self, x):
+        notes = {"own": vars(self), "child": vars(self.child), "dict": self.notes, "object": vars(self.helper)}
+        if notes[self.note].get("length") != x.shape[1]:
+            notes[self.note]["length"], ramp = x.shape[1], torch.arange(float(x.shape[1]))
+            if self.how == "in place":
+                self.ramp.resize_(len(ramp)).copy_(ramp)
+            elif self.how == "buffer":
+                del self.ramp
+                self.register_buffer("ramp", ramp)
+            else:
+                self.ramp = ramp
+        return x + self.ramp
+
+
+@pytest.mark.parametrize("how", ["attribute", "in place", "buffer"])
+@pytest.mark.parametrize("note", ["own", "child", "dict", "object"])
+def test_a_cache_and_its_note_come_back_together_wherever_they_are(note, how):
+    model, y = Ramp(note, how), torch.arange(6) % 3
+    x, names = 5.0 * torch.eye(3)[y] - 1, set(vars(model))
+    assert float(ts.sweep(model, x, y, {"unchanged": lambda rows, intensity: rows}, [1]).accuracy) == 1
+    assert (set(vars(model)), model.state_dict(), model.ramp.numel()) == (names, {}, 0)
+    assert model(torch.zeros(1, 3)).tolist() == [[0, 1, 2]]
+
+
+def test_a_lazy_layer_stays_built_beside_a_cache():
+    model = nn.Sequential(Ramp("own", "attribute"), nn.LazyLinear(2))
+    with eval_mode(model):
+        model(torch.zeros(1, 3))
+    assert (model[1].in_features, model(torch.zeros(1, 3)).shape) == (3, (1, 2))

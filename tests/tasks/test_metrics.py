@@ -12,6 +12,7 @@ from tests.support.tasks import CASES, segmenter
 from torchstress.core.errors import InputError
 from torchstress.studies.sweep import resampling
 from torchstress.tasks import MultiLabel, Regression, Segmentation, maps
+from torchstress.tasks.resampling import resampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.core.errors.TorchstressWarning")
 
@@ -116,9 +117,8 @@ def test_the_bootstrap_of_a_mean_is_students_t():
     exact = stats.ttest_1samp(error, 0.4)
     assert float(high - low) == pytest.approx(np.diff(exact.confidence_interval())[0], rel=0.1)
     assert resampling.p_value(float(error.mean()) - 0.4, draws, 30) == pytest.approx(exact.pvalue, rel=0.4)
-    by_loop = ts.tasks.Task.resampled(
-        Regression(), "mae", {"errors": statistics["errors"][0]}, error, counts := torch.full((2, 30), 2)
-    )
+    own = type("Own", (ts.tasks.Task,), {"metric": staticmethod(Regression().metric)})()
+    by_loop = resampled(own, "mae", {"errors": statistics["errors"][0]}, error, counts := torch.full((2, 30), 2))
     assert by_loop.tolist() == pytest.approx([float(error.mean())] * len(counts))
 
 

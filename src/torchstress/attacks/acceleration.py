@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchstress.core.errors import InputError
 from torchstress.core.rows import working_dtype
-from torchstress.runtime.engine import Engine, is_out_of_memory, unwrap_output
+from torchstress.runtime.engine import Engine, is_out_of_memory
 
 PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 _LOSS_SCALE = 256.0
@@ -30,15 +30,15 @@ def accelerated(engine: Engine, *, precision: str | None, channels_last: bool, c
     if not (precision or channels_last or compiled):
         return engine
     # Dynamic shapes, so that all batch sizes share one compilation with gradients and one without.
-    model = torch.compile(engine.model, dynamic=True) if compiled else engine.model
+    model = engine.bind(torch.compile(engine.model, dynamic=True) if compiled else engine.model)
 
     def forward(x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last) if channels_last and x.ndim == 4 else x
         try:
             with torch.autocast(x.device.type, PRECISIONS.get(precision or ""), enabled=precision is not None):
                 if precision != "float16":
-                    return unwrap_output(model(x))
-                outputs = unwrap_output(model(_ScaledGradient.apply(x, 1 / _LOSS_SCALE)))
+                    return model(x)
+                outputs = model(_ScaledGradient.apply(x, 1 / _LOSS_SCALE))
                 return _ScaledGradient.apply(outputs.to(working_dtype(outputs)), _LOSS_SCALE)
         except RuntimeError as error:
             if is_out_of_memory(error):

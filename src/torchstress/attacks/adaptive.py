@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from torchstress.core.checks import as_count, as_tensor, check_logit_shape
 from torchstress.core.errors import InputError
+from torchstress.core.outputs import unwrap_output
 from torchstress.runtime.adapters.find_modules import networks
-from torchstress.runtime.engine import NoGradientError, unwrap_output
+from torchstress.runtime.engine import NoGradientError
 from torchstress.runtime.recurrent import gradient_context
 
 __all__ = ["BPDA", "EoT"]

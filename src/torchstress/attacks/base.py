@@ -33,6 +33,7 @@ from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
 from torchstress.tasks.chance import chance_findings
 from torchstress.tasks.classification import Classification
+from torchstress.tasks.doubts import guessing_findings, output_findings
 from torchstress.tasks.goals import ANY_CLASS, Goal, SoftLabels
 from torchstress.tasks.registry import CLASSIFICATION, as_task
 from torchstress.threats.norms import Norm
@@ -321,8 +322,7 @@ class Attack:
             result = result if normalization is None else normalized(result, normalization)
             found = [*self.pooled_findings(result.findings, result.details, len(x)), *checked.findings]
             found += model_checks.settings(x)
-            if len(x) >= task.fewest_to_judge:
-                found += task.accuracy_findings(task.statistics(result.clean_logits, y.to(x.device)), y)
+            found += guessing_findings(task, result.clean_logits, y)
         warn(checked.news(findings := distinct(found)))
         return replace(result, label=y, provenance=record, findings=findings, passes=engine.passes)
 
@@ -476,7 +476,7 @@ class Attack:
         aim, aimed_at = goal.aim(task, logits, y, key)
         problem = Problem(x, aimed_at, radius, key, logits, start, aim, group, threat, examples)
         rows = (radius * correct if stops_early else radius).nonzero().squeeze(1)
-        findings = task.findings(logits) + step_findings(self, max(radius.tolist()))
+        findings = output_findings(task, logits) + step_findings(self, max(radius.tolist()))
         search = partial(self._search_in_its_threat, engine)
         x_adv, adv_logits, rows, found = attacked(engine, problem, rows, search, stops_early, self.climbs_from_x)
         result = AttackResult(

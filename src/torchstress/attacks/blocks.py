@@ -100,7 +100,9 @@ def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], siz
             most, limits = max(1, round(size * engine.search_share)), dict(engine.chunk_limits)
             end = min(stop, start + most)
             rows = slice(start, end if end == stop or end - end % unit <= start else end - end % unit)
-            if (block := memory.if_it_fits(attempt, rows, engine.device)) is not None:
+            with (trial := memory.Attempt(rows, engine.device)):
+                block = attempt(rows)
+            if trial.has_fitted():
                 done[start], start = block, rows.stop
                 continue
             engine.search_share = (rows.stop - start) // 2 / size

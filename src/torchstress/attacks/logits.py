@@ -6,21 +6,22 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from torchstress.attacks.problem import Problem
-from torchstress.runtime.engine import Engine, Model, unwrap_output
+from torchstress.runtime.engine import Engine, Model
+from torchstress.tasks.doubts import logit_function
 
 
 class _Logits(nn.Module):
-    def __init__(self, model: Model, to_logits: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, model: Model, call: Model, to_logits: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.model, self.to_logits = model, to_logits
+        self.model, self.call, self.to_logits = model, call, to_logits
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.to_logits(unwrap_output(self.model(x)))
+        return self.to_logits(self.call(x))
 
 
 def on_logits(engine: Engine, problem: Problem) -> tuple[Engine, Problem]:
     """An engine that undoes the model's final softmax or sigmoid and shares the pass count, and its problem."""
-    if (to_logits := problem.task.logit_function(problem.logits)) is None:
+    if (to_logits := logit_function(problem.task, problem.logits)) is None:
         return engine, problem
-    undone = engine.with_model(_Logits(engine.model, to_logits), to_logits)
+    undone = engine.with_model(_Logits(engine.model, engine.bind(engine.model), to_logits), to_logits)
     return undone, replace(problem, logits=to_logits(problem.logits))

@@ -18,11 +18,11 @@ from torchstress.loading.data.image_set import printable
 from torchstress.loading.images import plain
 from torchstress.loading.models import DTYPES, FORMS, LoadedModel, load_model
 from torchstress.loading.normalized import STATISTICS, Normalized
-from torchstress.runtime.adapters.binary import KINDS, Binary, has_one_output
 from torchstress.runtime.adapters.copies import WithGradientsOf
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.fingerprint import fingerprint
 from torchstress.tasks import MultiLabel, Segmentation, Task
+from torchstress.tasks.binary import KINDS, Binary, has_one_output
 from torchstress.tasks.registry import TASKS, as_task
 
 MODEL_HELP = f"{FORMS}, or a torch.export, TorchScript or ONNX file"

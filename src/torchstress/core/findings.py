@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchstress.core.errors import TorchstressWarning
+from torchstress.core.turns import TURN
 
 __all__ = ["Finding"]
 
@@ -69,4 +70,5 @@ def callers_level() -> int:
 def warn(findings: Iterable[Finding]) -> None:
     """Raise each finding as a warning. Only public entry points call this, so that each is said once."""
     for finding in findings:
-        warnings.warn(str(finding), TorchstressWarning, stacklevel=callers_level())
+        with TURN:  # or another thread's run would take it for its own
+            warnings.warn(str(finding), TorchstressWarning, stacklevel=callers_level())

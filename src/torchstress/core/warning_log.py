@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torchstress.core.errors import TorchstressWarning
 from torchstress.core.findings import Finding
+from torchstress.core.turns import TURN
 
 _ABOUT_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
 _MOST_KEPT = 50
@@ -26,9 +27,11 @@ class WarningLog:
     @contextmanager
     def listening(self) -> Iterator[Self]:
         """Keep each warning, and pass it on once to the caller's filters. Ours are kept even if those ignore them."""
-        filters, show = list(warnings.filters), warnings.showwarning
 
         def keep(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+            if not TURN.is_ours:  # another thread's
+                show(message, category, filename, lineno)
+                return
             if (text := str(message)) in self._raised:
                 return
             self._raised.add(text)
@@ -38,7 +41,8 @@ class WarningLog:
                 warnings.filters, warnings.showwarning = filters, show
                 warnings.warn_explicit(message, category, filename, lineno)
 
-        with warnings.catch_warnings():
+        with TURN, warnings.catch_warnings():
+            filters, show = list(warnings.filters), warnings.showwarning
             warnings.simplefilter("always", TorchstressWarning)
             warnings.showwarning = keep  # type: ignore[assignment]
             yield self

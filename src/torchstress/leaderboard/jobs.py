@@ -15,6 +15,7 @@ from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import Job, findings_header
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup
+from torchstress.tasks.doubts import output_findings
 from torchstress.tasks.registry import CLASSIFICATION
 
 
@@ -71,4 +72,4 @@ def _classify(engine: Engine, is_clean: bool, shard: Shard) -> Record:
     logits = engine.outputs(checks.as_images(shard.x.to(engine.device)))
     checks.check_logits(logits, shard.y, "of the test images")
     digests = {"image_digest": image_digests(shard.x)} if is_clean else {}
-    return Record(_verdicts(logits, shard) | digests, findings_header(CLASSIFICATION.findings(logits)))
+    return Record(_verdicts(logits, shard) | digests, findings_header(output_findings(CLASSIFICATION, logits)))

@@ -14,11 +14,12 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 from torchstress.core import distances, keys
 from torchstress.core.errors import InputError, TorchstressError
 from torchstress.core.findings import Finding, warn
+from torchstress.core.outputs import unwrap_output
 from torchstress.rl.layout import ObservationLayout, spaces
 from torchstress.rl.numpy_actor import Way, as_function
 from torchstress.rl.sb3 import is_sb3
 from torchstress.runtime.adapters.find_modules import held
-from torchstress.runtime.engine import Engine, is_out_of_memory, unwrap_output
+from torchstress.runtime.engine import Engine, is_out_of_memory
 from torchstress.runtime.placement import CPU, choose_device, model_device
 
 Actor = Callable[[Any], Any]

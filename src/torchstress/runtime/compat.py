@@ -42,6 +42,16 @@ def was_written(tensor: Tensor) -> bool:
     return tensor._version > 0
 
 
+def write_mark(tensor: Tensor) -> object:
+    """It differs once an in-place operator has touched `tensor`."""
+    return tensor._version, tensor.shape
+
+
+def is_unbuilt(module: nn.Module) -> bool:
+    """Whether it is a lazy module, which its first call turns into another for good."""
+    return "_initialize_hook" in vars(module)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table, with its empty and repeated entries. So are the next two."""
     return module._parameters

@@ -1,51 +1,54 @@
 """The one batching loop: rows in chunks that fit, on the model's device."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from torchstress.core.checks import as_count
-from torchstress.core.errors import InputError, ResourceError, TorchstressError
+from torchstress.core.errors import InputError, ResourceError
+from torchstress.core.fixed_batch import for_any_batch
+from torchstress.core.outputs import Forward, unwrapping
+from torchstress.core.outputs import Model as Model
+from torchstress.core.turns import TURN
 from torchstress.runtime import compat
-from torchstress.runtime.adapters.binary import Binary, has_one_output, kind_of_output
-from torchstress.runtime.adapters.detector import DetectorCall
-from torchstress.runtime.adapters.failures import batch_size_error, first_call_error
+from torchstress.runtime.adapters.failures import explain_call, explain_gradient
 from torchstress.runtime.adapters.find_modules import networks
-from torchstress.runtime.adapters.fixed_batch import for_any_batch
 from torchstress.runtime.adapters.normalization import Normalization
-from torchstress.runtime.adapters.outputs import unwrap_output as unwrap_output
 from torchstress.runtime.device import chunk_plan, memory
 from torchstress.runtime.device.graphs import NOTE, Graphs
-from torchstress.runtime.device.memory import is_out_of_memory
+from torchstress.runtime.device.memory import is_out_of_memory as is_out_of_memory
 from torchstress.runtime.isolation import evaluating, private_rng, tensors_kept, uncompiled
 from torchstress.runtime.meter import Passes as Passes
 from torchstress.runtime.meter import before_call
 from torchstress.runtime.placement import CPU, choose_device, model_device, placed
 from torchstress.runtime.recurrent import gradient_context
 from torchstress.tasks.base import Task
-from torchstress.tasks.classification import Classification
-from torchstress.tasks.detection.task import Detection
 
-Model = Callable[[Tensor], Any]
 Chunk = TypeVar("Chunk", bound=Tensor | tuple[Tensor, ...])
+Objective = Callable[[Tensor, slice], tuple[Tensor, ...]]
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-_GRADIENT_MENDS = {
-    "Inference tensors cannot be saved": "Its weights were made under inference_mode: build or load it outside.",
-    "cudnn RNN backward": "Its recurrent layers are hidden, and need care in eval mode: make them submodules.",
-    "backward through the graph a second time": "It keeps state between calls: reset that at the start of forward().",
-    "use_reentrant=True": "It uses reentrant activation checkpointing: call checkpoint with use_reentrant=False.",
-}
 
 
-def _explain(error: Exception) -> None:
-    if mend := next((mend for sign, mend in _GRADIENT_MENDS.items() if sign in str(error)), None):
-        raise InputError(f"The model's gradient in its input cannot be taken. {mend}") from error
+def _joined(chunks: list[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+    if isinstance(chunks[0], Tensor):
+        return cast(Chunk, torch.cat(cast(list[Tensor], chunks)))
+    return cast(Chunk, tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True)))
+
+
+def _leaf(x: Tensor, rows: slice) -> Tensor:
+    if not (x.is_floating_point() or x.is_complex()):
+        raise NoGradientError(
+            f"The inputs are {x.dtype}, which have no gradient. Attack their embeddings, or sweep with no attack."
+        )
+    return (x[rows].clone() if x.is_inference() else x[rows].detach()).requires_grad_()
 
 
 def _written_unseen(given: Tensor, x: Tensor) -> bool:
@@ -123,8 +126,10 @@ class Engine:
         self.seed = as_count(seed, "seed", 0)
         self.passes = Passes()
         self.normalization: Normalization | None = None
-        self._may_have_one_output = False
-        self._detector: DetectorCall | None = None
+        self.bind: Callable[[Model], Forward] = unwrapping
+        """Makes a function that returns one tensor of `model`, or of something that answers as it does."""
+        self._forward = unwrapping(self.model)
+        self._adapted: Callable[..., Model | None] | None = None
         self.inner_bounds: tuple[float, float] | None = None
         """For a model that clamps its input: how far inside the bounds a search must take its gradients."""
         self.is_repeatable = False
@@ -153,21 +158,14 @@ class Engine:
         self._stack = ExitStack()
 
     def expect(self, task: Task, normalization: Normalization | None = None) -> Self:
-        """Say what the model is for.
-
-        Args:
-            task: What the outputs mean. For classification, one output is then read as two classes.
-            normalization: Applied to pixels before each call of the model.
-
-        Returns:
-            This engine.
-        """
-        self._may_have_one_output, self.normalization = isinstance(task, Classification), normalization
-        self._detector = DetectorCall.of(self.model, task.max_detections) if isinstance(task, Detection) else None
+        """Let `task` call the model, on inputs to which `normalization` is applied."""
+        self.bind, self._adapted, self.normalization = task.bind, task._adapted, normalization
+        self._forward = task.bind(self.model)
         return self
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            stack.enter_context(TURN)
             if self._moves:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(placed(self.model, self.device))
@@ -202,50 +200,25 @@ class Engine:
     def _dtype_for(self, x: Tensor) -> torch.dtype:
         return self.dtype if self.dtype is not None and x.is_floating_point() else x.dtype
 
-    def _forward(self, x: Tensor) -> Any:
-        with self._for_gradients() if x.requires_grad else nullcontext():
-            return self.model(x) if self._detector is None else self._detector(self.model, x)
-
     def __call__(self, x: Tensor) -> Tensor:
-        """Make one forward pass, not chunked, in the model's own dtype.
-
-        Args:
-            x: Inputs `[B, ...]`.
-
-        Returns:
-            The outputs `[B, ...]`. Half precision becomes float32.
-        """
-        output = self._call(x)
-        if self._may_have_one_output and len(x):
-            if has_one_output(output):
-                self.model = Binary(self.model, kind_of_output(self._call, x))
-                output = self._call(x)
-            self._may_have_one_output = False
-        return output
-
-    def _call(self, x: Tensor) -> Tensor:
+        """One forward pass, not chunked, in the model's own dtype. Half-precision outputs become float32."""
         before_call(self.passes)
-        x = x if self.normalization is None else self.normalization(x)
-        self.measure(x)
+        inputs = x if self.normalization is None else self.normalization(x)
+        self.measure(inputs)
         # Some models normalise their input in place. They get a copy, as does any model at first.
-        given = x.to(self._dtype_for(x), copy=self._writes_input is not False)
+        given = inputs.to(self._dtype_for(inputs), copy=self._writes_input is not False)
         try:
-            if self._replays and len(x) <= 2 * self.call_rows(x.shape[1:].numel()):
-                output = self._graphs.call(self._wrappers, lambda rows: unwrap_output(self._forward(rows)), given)
-            else:
-                output = unwrap_output(self._forward(given))
+            with self._for_gradients() if given.requires_grad else nullcontext():
+                if self._replays and len(x) <= 2 * self.call_rows(x.shape[1:].numel()):
+                    output = self._graphs.call(self._wrappers, self._forward, given)
+                else:
+                    output = self._forward(given)
         except Exception as error:
-            _explain(error)
-            if is_out_of_memory(error) or isinstance(error, TorchstressError):
-                raise
-            if not self._last_batch:
-                raise first_call_error(self.model, x, error) from error
-            if refusal := batch_size_error(self.model, given, self._last_batch, error):
-                raise refusal from error
+            explain_call(error, self.model, given, self._last_batch)
             raise
         self._last_batch = count = x.shape[0]
         if self._writes_input is None:
-            self._writes_input = given.is_inference() or compat.was_written(given) or _written_unseen(given, x)
+            self._writes_input = given.is_inference() or compat.was_written(given) or _written_unseen(given, inputs)
         if output.ndim == 0 or output.shape[0] != count:
             if count != 1:
                 raise InputError(
@@ -255,15 +228,26 @@ class Engine:
         self.passes.forward += count
         if output.device != x.device:  # a model that is split over cards ends on its last one
             output = output.to(x.device)
-        return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
+        output = output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
+        return output if self._adapted is None or not count else self._after_first_call(self._adapted, x, output)
+
+    def _after_first_call(self, adapted: Callable[..., Model | None], x: Tensor, output: Tensor) -> Tensor:
+        """Let the task wrap the model, now that its outputs are known."""
+        self._adapted = None
+        try:
+            wrapper = adapted(self.model, self, x, output)
+        except BaseException:
+            self._adapted = adapted
+            raise
+        if wrapper is None:
+            return output
+        self._wrap(wrapper)
+        return self(x)
 
     def measure(self, x: Tensor) -> None:
-        """Learn the bytes that a sample takes: on a GPU, and for a large model on a CPU too.
+        """Learn the bytes that a sample of this size takes: on a GPU, and for a large model on a CPU too.
 
-        A model is measured once for each size of sample. That counts as no pass, and does not wait for the device.
-
-        Args:
-            x: Inputs `[B, ...]`.
+        That counts as no pass, and does not wait for the device.
         """
         if not self._measures or (elements := x.shape[1:].numel()) in self._footprints or not len(x):
             return
@@ -276,32 +260,23 @@ class Engine:
         self._measured.append(elements)
         if elements not in self._known.footprints:
             row = x[:1].to(self.device, self._dtype_for(x))
-            modules = [module for network in self.networks for module in network.modules()]
-            with private_rng(self.device, self.seed), uncompiled(), tensors_kept(modules):
+            with private_rng(self.device, self.seed), uncompiled(), tensors_kept(self.modules), self._for_gradients():
                 self._known.footprints[elements] = memory.measure(self._forward, row)
         self._footprints[elements] = self._known.footprints[elements]
 
     def with_model(self, model: Model, name: Hashable = None) -> Self:
-        """Make an engine for a wrapper of this one's model.
-
-        Args:
-            model: The wrapper.
-            name: Wrappers of one name do the same, and share their CUDA graphs. By default the wrapper itself.
-
-        Returns:
-            An engine that shares this one's pass counts.
-        """
+        """An engine for a wrapper of the model, with the same pass counts. Wrappers of one `name` share CUDA graphs."""
         self._graph = None
         twin = copy.copy(self)
-        twin.model, twin._wrappers = model, (*self._wrappers, model if name is None else name)
+        twin._wrap(model)
+        twin._wrappers = (*self._wrappers, model if name is None else name)
         return twin
 
-    def for_steps(self) -> Self:
-        """Make the engine for a search's steps. All else, the checks and the verdicts, sees the model as given.
+    def _wrap(self, wrapper: Model) -> None:
+        self.model, self.bind, self._forward = wrapper, unwrapping, unwrapping(wrapper)
 
-        Returns:
-            This engine, or with `cuda_graph` one that replays graphs and shares this one's pass counts.
-        """
+    def for_steps(self) -> Self:
+        """The engine for a search's steps, which may replay CUDA graphs. The checks and the verdicts never do."""
         self.notes.setdefault(NOTE, "eager")
         if not self.cuda_graph:
             return self
@@ -310,15 +285,7 @@ class Engine:
         return twin
 
     def chunk_rows(self, row_elements: int, *, grad: bool = False) -> int:
-        """Choose the chunk size. It follows from sizes alone, never from timing, so that runs repeat exactly.
-
-        Args:
-            row_elements: The number of input values in one sample.
-            grad: Whether the chunks need a backward pass.
-
-        Returns:
-            Samples per chunk.
-        """
+        """Samples per chunk. That follows from sizes alone, never from timing, so that runs repeat exactly."""
         if self.batch_size is not None:
             rows = self.batch_size
         elif self._capacity is not None:
@@ -329,119 +296,88 @@ class Engine:
         return chunk_plan.planned(row_elements, grad, rows)
 
     def call_rows(self, row_elements: int) -> int:
-        """Weigh a call of the model against its rows, from sizes alone.
-
-        Args:
-            row_elements: The number of input values in one sample.
-
-        Returns:
-            How many rows with gradients take a card about as long as launching one pass takes the host.
-        """
+        """How many rows with gradients take a card about as long as launching one pass takes the host."""
         return memory.rows_per_call(self._footprints.get(row_elements), row_elements)
 
-    def map(self, n_rows: int, compute: Callable[[slice], Chunk], row_elements: int, *, grad: bool = False) -> Chunk:
-        """Compute in chunks that fit in memory.
-
-        Args:
-            n_rows: The number of samples.
-            compute: Takes a slice of `range(n_rows)` and builds those samples itself, so only one chunk exists at a
-                time. It may be called again for the same samples after running out of memory, so it must not write to
-                shared state.
-            row_elements: The number of input values in one sample.
-            grad: Whether the chunks need a backward pass.
-
-        Returns:
-            What `compute` returned, concatenated along the first axis.
-        """
-        chunks: list[Any] = []
+    def attempts(self, n_rows: int, row_elements: int, *, grad: bool = False) -> Iterator[memory.Attempt]:
+        """A context for each chunk of `range(n_rows)`. One in which memory runs out comes again in smaller ones."""
         start = 0
-        while start < n_rows or not chunks:
+        while True:
             size = min(self.chunk_rows(row_elements, grad=grad), n_rows - start)
+            yield (attempt := memory.Attempt(slice(start, start + size), self.device))
             try:
-                chunk = memory.if_it_fits(compute, slice(start, start + size), self.device)
+                has_fitted = attempt.has_fitted()
             except ResourceError:
                 self.chunk_limits.pop((row_elements, grad), None)  # a later run may find the memory free
                 raise
-            if chunk is None:
+            if not has_fitted:
                 self.chunk_limits[row_elements, grad] = size // 2
                 chunk_plan.cut(row_elements, grad, size // 2)
-            else:
-                chunks.append(chunk)
-                start += size
-        if len(chunks) == 1:
-            return cast(Chunk, chunks[0])
-        if isinstance(chunks[0], Tensor):
-            return cast(Chunk, torch.cat(chunks))
-        return cast(Chunk, tuple(torch.cat(pieces) for pieces in zip(*chunks, strict=True)))
+            elif (start := start + size) >= n_rows:
+                return
+
+    def map(self, n_rows: int, compute: Callable[[slice], Chunk], row_elements: int, *, grad: bool = False) -> Chunk:
+        """`compute` on slices of `range(n_rows)` that fit in memory, concatenated.
+
+        It builds those samples itself, so only one chunk exists at a time. It may be called again for the same ones
+        after memory has run out, so it must not write to shared state.
+        """
+        chunks = []
+        for attempt in self.attempts(n_rows, row_elements, grad=grad):
+            with attempt as rows:
+                chunks.append(compute(rows))
+        return _joined(chunks)
 
     def outputs(self, x: Tensor, *, before_gradient: bool = False) -> Tensor:
-        """Call the model on any number of samples, in chunks.
-
-        Args:
-            x: Inputs `[B, ...]`.
-            before_gradient: The next `gradient` is likely to be at this very tensor, and may then use the same pass.
-
-        Returns:
-            The outputs `[B, ...]`.
-        """
+        """The outputs on any number of samples. With `before_gradient`, a `gradient` at `x` may use the same pass."""
         self.measure(x)
-        elements, self._graph = x.shape[1:].numel(), None
+        elements, self._graph, chunks = x.shape[1:].numel(), None, []
         if before_gradient and self.shares_passes and len(x) <= self.chunk_rows(elements, grad=True):
+            return self.map(len(x), partial(self._recorded, x), elements, grad=True)
+        for attempt in self.attempts(len(x), elements):
+            with attempt as rows:
+                chunks.append(self(x[rows].to(self.device)))
+        return _joined(chunks)
 
-            def recorded(rows: slice) -> Tensor:
-                point, outputs = self._recorded(x, rows)
-                self._graph = (x, point, outputs) if len(point) == len(x) else None
-                return outputs.detach().clone()
-
-            return self.map(len(x), recorded, elements, grad=True)
-        return self.map(len(x), lambda rows: self(x[rows].to(self.device)), elements)
-
-    def _recorded(self, x: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """Those rows as the leaf of a graph, and its outputs."""
-        graph, self._graph = self._graph, None
-        if graph is not None and graph[0] is x and rows.stop - rows.start == len(x):
-            return graph[1:]
-        del graph
+    def _recorded(self, x: Tensor, rows: slice) -> Tensor:
         with torch.enable_grad():
-            point = (x[rows].clone() if x.is_inference() else x[rows].detach()).requires_grad_()
-            return point, self(point)
+            outputs = self(point := _leaf(x, rows))
+        self._graph = (x, point, outputs) if len(point) == len(x) else None
+        return outputs.detach().clone()
 
-    def gradient(self, x: Tensor, objective: Callable[[Tensor, slice], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        """Take the gradient of an objective in the input, in chunks.
+    def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, ...]:
+        """`(gradient, value, *extras)` for the inputs `x`, in chunks and detached.
 
-        Args:
-            x: Inputs `[B, ...]`.
-            objective: Takes a chunk's outputs and its slice of `x`, and returns `(value [B], *extras)`.
-
-        Returns:
-            `(gradient, value, *extras)`, all detached.
+        `objective` takes a chunk's outputs and its slice of `x`, and returns `(value [B], *extras)`.
         """
-
-        def compute(rows: slice) -> tuple[Tensor, ...]:
-            point, outputs = self._recorded(x, rows)
-            with torch.enable_grad():
-                value, *extras = objective(outputs, rows)
-                del outputs
-                gradient = self.backward(value, point)
-            return gradient, value.detach(), *(extra.detach() for extra in extras)
-
         self.measure(x)
-        return self.map(len(x), compute, x.shape[1:].numel(), grad=True)
+        chunks = []
+        for attempt in self.attempts(len(x), x.shape[1:].numel(), grad=True):
+            # No variable here holds the outputs, whose graph must be freed if memory runs out.
+            with attempt as rows, torch.enable_grad():
+                if self._graph is not None and self._graph[0] is x and rows.stop - rows.start == len(x):
+                    chunks.append(self._differentiated(*self._taken_graph(), objective, rows))
+                else:
+                    self._graph = None
+                    chunks.append(self._differentiated(point := _leaf(x, rows), self(point), objective, rows))
+        return _joined(chunks)
+
+    def _taken_graph(self) -> tuple[Tensor, Tensor]:
+        graph, self._graph = self._graph, None
+        assert graph is not None
+        return graph[1:]
+
+    def _differentiated(self, point: Tensor, outputs: Tensor, objective: Objective, rows: slice) -> tuple[Tensor, ...]:
+        value, *extras = objective(outputs, rows)
+        del outputs
+        return self.backward(value, point), value.detach(), *(extra.detach() for extra in extras)
 
     def backward(self, value: Tensor, point: Tensor) -> Tensor:
-        """Make one backward pass. No `.grad` is written.
-
-        Args:
-            value: One number `[B]` per sample.
-            point: The inputs `[B, ...]` from which it was computed.
-
-        Returns:
-            The gradient `[B, ...]`.
-        """
+        """The gradient of `value` `[B]` in `point` `[B, ...]`. No `.grad` is written."""
         try:
             gradient = torch.autograd.grad(value.sum(), point, allow_unused=True)[0] if value.requires_grad else None
         except RuntimeError as error:
-            _explain(error)
+            explain_gradient(error)
             raise
         if gradient is None:
             raise NoGradientError(

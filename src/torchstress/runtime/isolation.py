@@ -3,21 +3,26 @@
 import math
 import operator
 import random
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
-from itertools import chain
-from typing import TypeGuard
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchstress.core.describing import VERSIONED
 from torchstress.core.provenance import CUDNN_FLAGS
+from torchstress.core.turns import TURN
 from torchstress.runtime import compat
-from torchstress.runtime.adapters.find_modules import networks
+from torchstress.runtime.adapters.find_modules import LONGEST_CONTAINER, networks
 
 _JOINED = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 def _cards(device: torch.device) -> list[int]:
@@ -42,19 +47,20 @@ def seed_globals(seed: int, device: torch.device) -> None:
 @contextmanager
 def private_rng(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and torch, and put their states back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    host_state, card_states = torch.get_rng_state(), {card: torch.cuda.get_rng_state(card) for card in _cards(device)}
-    try:
-        seed_globals(seed, device)
-        yield
-    finally:
-        torch.set_rng_state(host_state)
-        for card, state in card_states.items():
-            torch.cuda.set_rng_state(state, card)
-        random.setstate(python_state)
-        if isinstance(numpy_state, tuple):  # NumPy reads the words one by one, and a list's three times as fast
-            numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
-        np.random.set_state(numpy_state)
+    with TURN:
+        python_state, numpy_state, host_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        card_states = {card: torch.cuda.get_rng_state(card) for card in _cards(device)}
+        try:
+            seed_globals(seed, device)
+            yield
+        finally:
+            torch.set_rng_state(host_state)
+            for card, state in card_states.items():
+                torch.cuda.set_rng_state(state, card)
+            random.setstate(python_state)
+            if isinstance(numpy_state, tuple):  # NumPy reads the words one by one, and a list's three times as fast
+                numpy_state = (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
+            np.random.set_state(numpy_state)
 
 
 def _put_back(tensor: Tensor, value: Tensor) -> None:
@@ -78,23 +84,26 @@ class _Values:
     """What some tensors hold. A network has hundreds of small ones, which are copied and compared together."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.alone: list[tuple[Tensor, Tensor]] = []
+        self.alone: list[tuple[Tensor, Tensor, Hashable]] = []
         kinds: dict[Hashable, list[Tensor]] = {}
         for tensor in tensors:
             if type(tensor) is Tensor and tensor.ndim <= 1 and tensor.dtype in _JOINED and _is_dense(tensor):
                 kinds.setdefault((tensor.device, tensor.dtype, tensor.ndim), []).append(tensor)
             else:
-                self.alone.append((tensor, tensor.clone()))
+                self.alone.append((tensor, tensor.clone(), compat.write_mark(tensor)))
         self.together = [(alike, _forms(alike), _joined(alike)) for alike in kinds.values()]
 
-    def put_back(self) -> None:
-        for tensor, value in self.alone:
+    def put_back(self) -> bool:
+        """Gives whether any had been changed."""
+        changed = any(compat.write_mark(tensor) != mark for tensor, _, mark in self.alone)
+        for tensor, value, _ in self.alone:
             _put_back(tensor, value)
         for alike, forms, values in self.together:
             if _forms(alike) != forms or not torch.equal(_joined(alike), values):
-                shapes = [shape for shape, _, _ in forms]
+                shapes, changed = [shape for shape, _, _ in forms], True
                 for tensor, shape, value in zip(alike, shapes, values.split([*map(math.prod, shapes)]), strict=True):
                     _put_back(tensor, value.view(shape).clone())
+        return changed
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -109,37 +118,64 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat(tensors) if tensors[0].ndim else torch.stack(tensors)
 
 
+@cache
+def _may_hold_state(kind: type) -> bool:
+    """Whether it is a tensor, a plain container, or a class of the model's authors that is no function or module."""
+    is_foreign = kind.__module__.partition(".")[0] not in {*sys.stdlib_module_names, *VERSIONED}
+    is_helper = kind is SimpleNamespace or (is_foreign and "__call__" not in dir(kind))
+    return is_helper or kind in _CONTAINERS or issubclass(kind, Tensor)
+
+
+def _contents(holders: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Each container, or the attributes of each object, with a shallow copy."""
+    tables = (item if type(item) in _CONTAINERS else getattr(item, "__dict__", {}) for item in holders)
+    return [(table, table.copy()) for table in tables if len(table) <= LONGEST_CONTAINER]
+
+
+def _has_other_tensors(now: dict[str, Any], before: dict[str, Any]) -> bool:
+    if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+        return False
+    pairs = ((now.get(name), before.get(name)) for name in now.keys() | before.keys())
+    return any(new is not old and _holds_tensor((new, old)) for new, old in pairs)
+
+
 @contextmanager
 def tensors_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Restore buffers that change even in eval mode (observers, caches), and the tensors that a forward pass keeps."""
-    saved = [
-        (m, vars(m).copy(), [(name, b) for name, b in compat.own_buffers(m).items() if _is_restorable(b)])
-        for m in modules
-    ]
-    held = list(chain.from_iterable(attributes.values() for _, attributes, _ in saved))
-    # By type, since `isinstance` is slow for tensors, and each module has some twenty attributes.
-    kinds = {kind for kind in set(map(type, held)) if issubclass(kind, Tensor)}
-    loose = [value for value in held if type(value) in kinds] if kinds else []
-    loose = [tensor for tensor in loose if _is_restorable(tensor) and not tensor.requires_grad]
-    values = _Values([*loose, *(buffer for _, _, buffers in saved for _, buffer in buffers)])
+    """Restore buffers that change even in eval mode (observers, caches), and the tensors that a forward pass keeps.
+
+    A cached tensor comes with a note of what it was made for, which may be in any module. So once one tensor is put
+    back, so is every attribute that was set or added, and what the attributes' own containers and objects hold.
+    """
+    modules = [module for module in modules if not compat.is_unbuilt(module)]
+    attributes = [(table, table.copy()) for table in map(vars, modules)]
+    buffers = [(table, dict(table.items())) for table in map(compat.own_buffers, modules)]
+    held: list[Any] = [table[name] for table, _ in attributes for name in table.keys() - compat.BOOKKEEPING]
+    # By type, since `isinstance` is slow for tensors.
+    kinds = set(filter(_may_hold_state, set(map(type, held))))
+    held = [value for value in held if type(value) in kinds] if kinds else []
+    loose = [value for value in held if isinstance(value, Tensor) and not value.requires_grad]
+    values = _Values(filter(_is_restorable, [*loose, *(buffer for _, own in buffers for buffer in own.values())]))
+    inner = _contents(value for value in held if not isinstance(value, Tensor))
     try:
         yield
     finally:
-        values.put_back()
-        for module, attributes, buffers in saved:
-            now = vars(module)
-            untouched = len(now) == len(attributes) and all(map(operator.is_, now.values(), attributes.values()))
-            replaced = not untouched and any(
-                now.get(name) is not attributes.get(name) and _holds_tensor((now.get(name), attributes.get(name)))
-                for name in now.keys() | attributes.keys()
-            )
-            for name, buffer in buffers:
-                if name not in (table := compat.own_buffers(module)) or table[name] is not buffer:
-                    table[name], replaced = buffer, True
-            if replaced:
-                for name in [name for name in now if name not in attributes and _holds_tensor(now[name])]:
-                    del now[name]
-                now.update(attributes)  # all of them: a cached tensor comes with a note of what it was made for
+        replaced = [(now, own) for now, own in buffers if (own or now) and _has_other_tensors(dict(now.items()), own)]
+        if values.put_back() or replaced or any(_has_other_tensors(*pair) for pair in attributes):
+            for table, before in (*replaced, *attributes, *inner):
+                _refill(table, before)
+
+
+def _refill(table: Any, before: Any) -> None:
+    if isinstance(before, list):
+        table[:] = before
+    elif isinstance(before, set):
+        table &= before
+        table |= before
+    else:
+        for name in [name for name, _ in table.items() if name not in before]:
+            del table[name]
+        for name, value in before.items():
+            table[name] = value
 
 
 def _only_sets_its_flag(module: nn.Module) -> bool:
@@ -203,15 +239,15 @@ def weights_kept(model: nn.Module) -> Iterator[None]:
     Max-norm layers rescale their weights in the forward pass; LoRA layers merge theirs in `eval()` and take them
     apart again with a rounding error.
     """
-    weights = [(p, p.data, p.data.clone(), p.requires_grad) for p in model.parameters() if _is_restorable(p)]
-    try:
-        with generators_kept(model):
+    with TURN, generators_kept(model):
+        weights = [(p, p.data, p.data.clone(), p.requires_grad) for p in model.parameters() if _is_restorable(p)]
+        try:
             yield
-    finally:
-        for parameter, storage, value, trainable in weights:
-            parameter.data = storage
-            _put_back(parameter, value)
-            parameter.requires_grad_(trainable)
+        finally:
+            for parameter, storage, value, trainable in weights:
+                parameter.data = storage
+                _put_back(parameter, value)
+                parameter.requires_grad_(trainable)
 
 
 def uncompiled() -> AbstractContextManager[object]:

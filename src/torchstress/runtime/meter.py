@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from torchstress.core.turns import TURN
+
 
 @dataclass
 class Passes:
@@ -59,5 +61,6 @@ def metered(on_call: Callable[[Meter], object]) -> Iterator[Meter]:
 
 def before_call(passes: Passes) -> None:
     """For whatever runs a model and counts that in `passes`."""
+    TURN.signs_of_life += 1
     if (meter := _METER.get()) is not None:
         meter.note(passes)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from torchstress.core.errors import InputError
+from torchstress.core.turns import TURN
 from torchstress.runtime import compat
 from torchstress.runtime.adapters.find_modules import held, held_functions, plain_attributes
 
@@ -150,16 +151,17 @@ def placed(model: object, device: torch.device) -> Iterator[None]:
     if not isinstance(model, nn.Module) or (_is_split(model) and model_device(model) == device):
         yield
         return
-    originals = [(tensor, tensor.data) for tensor in _tensors([model]) if tensor.device != device]
-    try:
-        for tensor, data in originals:
-            tensor.data = _copy_to(data, device)
-        _flatten_recurrent(model, (tensor for tensor, _ in originals))
-        with _retargeted(model, device), compat.lightning_device(model, device) if originals else nullcontext():
-            yield
-    finally:
-        for tensor, data in originals:
-            tensor.data = data
+    with TURN:
+        originals = [(tensor, tensor.data) for tensor in _tensors([model]) if tensor.device != device]
+        try:
+            for tensor, data in originals:
+                tensor.data = _copy_to(data, device)
+            _flatten_recurrent(model, (tensor for tensor, _ in originals))
+            with _retargeted(model, device), compat.lightning_device(model, device) if originals else nullcontext():
+                yield
+        finally:
+            for tensor, data in originals:
+                tensor.data = data
 
 
 class ModelMemoryManager:
@@ -185,15 +187,19 @@ class ModelMemoryManager:
         self._parked: list[Tensor] = []
 
     def __enter__(self) -> Self:
+        TURN.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for tensor in self._parked:
-            tensor.data = _copy_to(tensor.data, self.device)
-        for model in self.models.values():
-            if isinstance(model, nn.Module):
-                _flatten_recurrent(model, self._parked)
-        self._parked.clear()
+        try:
+            for tensor in self._parked:
+                tensor.data = _copy_to(tensor.data, self.device)
+            for model in self.models.values():
+                if isinstance(model, nn.Module):
+                    _flatten_recurrent(model, self._parked)
+            self._parked.clear()
+        finally:
+            TURN.__exit__()
 
     @contextmanager
     def use(self, name: str) -> Iterator[Any]:

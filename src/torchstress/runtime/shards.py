@@ -19,12 +19,12 @@ from torchstress.core.records import Record
 from torchstress.core.warning_log import CheckpointWarning, WarningLog
 from torchstress.runtime.device.transfer import add_digests
 from torchstress.runtime.distributed import Team
+from torchstress.runtime.engine import Engine
 from torchstress.runtime.fingerprint import fingerprint
 from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.pace import Hand
-from torchstress.runtime.placement import CPU
 from torchstress.runtime.progress import Progress
-from torchstress.runtime.replay import Replayer
+from torchstress.runtime.replay import Replayer, rounding
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.store import ShardStore
 
@@ -115,20 +115,19 @@ class ShardedRun:
         samples: Samples,
         jobs: Sequence[Job],
         *,
-        shard_size: int,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
-        device: torch.device = CPU,
-        seed: int = 0,
+        engine: Engine,
         team: Team,
-        identity: str = "",
-        replayer: Replayer,
+        shard_size: int,
+        checkpoint_dir: str | os.PathLike[str] | None,
+        seed: int,
+        identity: str,
     ) -> None:
-        size = as_count(shard_size, "shard_size")
+        size, device = as_count(shard_size, "shard_size"), engine.device
         self.samples, self.jobs, self.device, self.seed = samples, list(jobs), device, seed
         self.spans = samples.spans(size)
         self.units = [(span, job) for span in range(len(self.spans)) for job in range(len(self.jobs))]
         self.pending = self.units
-        self.team, self._replayer = team, replayer
+        self.team, self._engine, self._replayer = team, engine, Replayer(engine, rounding(device, engine.dtype))
         self._store = None if checkpoint_dir is None else ShardStore(checkpoint_dir)
         named = self._store is not None or self.team.size > 1
         self._names = [fingerprint(identity, job.settings, seed, numerics(device)) if named else "" for job in jobs]
@@ -259,17 +258,19 @@ class ShardedRun:
                 self._digests[index] = data
                 for job in mine.get(index, ()):
                     with progress.computing(job, shard.span):
-                        self._compute((index, job), shard)
+                        with self._seeded(shard), WarningLog().listening() as log:
+                            self._done[index, job] = self.jobs[job].compute(shard)
+                        self._keep((index, job), shard, log)
         self.pending = []
         self._exchange()
         return [self._merge(job) for job in range(len(self.jobs))]
 
-    def _compute(self, unit: Unit, shard: Shard) -> None:
-        (span, job), log = unit, WarningLog()
-        with self._seeded(shard), log.listening():
-            record = self.jobs[job].compute(shard)
+    def _keep(self, unit: Unit, shard: Shard, log: WarningLog) -> None:
+        (span, job), record = unit, self._done.pop(unit)
         arrays = {name: array.detach().cpu() for name, array in record.arrays.items()}
-        header = record.header | ({"warnings": list(log.entries.items())} if log.entries else {})
+        # Each shard says how its work was done, since another process or an earlier run may have done it.
+        header = record.header | {"notes": dict(self._engine.notes)}
+        header |= {"warnings": list(log.entries.items())} if log.entries else {}
         if self._store is not None:
             stored = Record(arrays | self._replayer.record(partial(self._replay, job, shard)), header)
             self._store.put(self._names[job], shard.span, self._digests[span], stored)

@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self, TypedDict, TypeVar
 
 import torch
@@ -14,7 +14,6 @@ from torchstress.core.checks import as_count
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.core.provenance import device_name, provenance
-from torchstress.core.records import Record
 from torchstress.core.result import Result
 from torchstress.core.warning_log import WarningLog
 from torchstress.runtime import cost
@@ -27,8 +26,7 @@ from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.pace import JobPace, Pace
 from torchstress.runtime.placement import CPU, placed
 from torchstress.runtime.progress import Progress
-from torchstress.runtime.replay import Replayer, rounding
-from torchstress.runtime.samples import Samples, Shard
+from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import Job, Merged, ShardedRun
 from torchstress.runtime.timing import measure_pace
 
@@ -190,30 +188,24 @@ class Study:
             pace = self._seconds_per_weight
             self._pace = Pace([JobPace(per_pass=pace, passes=job.weight) for job in jobs])
             self.progress.advance(pace * run.stored_work / self.team.size)
-        return self.complete(run)
+        return self._noted(run, run.run(self._followed()))
 
     def prepare(self, samples: Samples, jobs: Sequence[Job], *, shard_size: int) -> ShardedRun:
         """The first step of `run`, for which the study need not be open."""
-        options, engine = self.options, self.engine
+        options = self.options
         size = options.shard_size or shard_size
         self._shard_size = self._shard_size or size
         with self.log.listening():
             return ShardedRun(
                 samples,
-                [replace(job, compute=partial(self._noting, job.compute)) for job in jobs],
+                jobs,
+                engine=self.engine,
+                team=self.team,
                 shard_size=size,
                 checkpoint_dir=options.checkpoint_dir,
-                device=engine.device,
                 seed=options.seed,
-                team=self.team,
                 identity=self._identity,
-                replayer=Replayer(engine, rounding(engine.device, engine.dtype)),
             )
-
-    def _noting(self, compute: Callable[[Shard], Record], shard: Shard) -> Record:
-        """Each shard keeps how its work was done, since another process or an earlier run may have done it."""
-        record = compute(shard)
-        return replace(record, header={**record.header, "notes": dict(self.engine.notes)})
 
     @property
     def is_shown(self) -> bool:
@@ -242,9 +234,14 @@ class Study:
 
     def complete(self, run: ShardedRun) -> list[Merged]:
         """The last step of `run`: compute what is not stored."""
+        return self._noted(run, run.run(self._followed()))
+
+    def _followed(self) -> Progress | None:
         if self.progress is not None:
             self.progress.follow(self.name, self._pace)
-        merged = run.run(self.progress)
+        return self.progress
+
+    def _noted(self, run: ShardedRun, merged: list[Merged]) -> list[Merged]:
         self._digests.append(run.data_digest)
         self.log.extend(entry for job in merged for header in job.headers for entry in header.get("warnings", ()))
         for name, said in (note for job in merged for header in job.headers for note in header["notes"].items()):

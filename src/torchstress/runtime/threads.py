@@ -9,6 +9,8 @@ from typing import TypeVar
 import joblib
 from torch.utils.data import get_worker_info
 
+from torchstress.core.turns import TURN
+
 Item = TypeVar("Item")
 
 
@@ -30,5 +32,5 @@ def usable_cores() -> int:
 def in_threads(work: Callable[[int], Item], positions: Sequence[int]) -> list[Item]:
     if (threads := min(usable_cores(), len(positions))) <= 1:
         return list(map(work, positions))
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=TURN.shared()) as pool:
         return list(pool.map(work, positions))

@@ -25,6 +25,7 @@ from torchstress.runtime.shards import Job, findings_header
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, StudyOptions, enter, on_device
 from torchstress.studies.sweep.evaluation import measure_name
+from torchstress.tasks.drawing import right_means
 from torchstress.threats.norms import Norm
 
 _LEVELS = 8
@@ -180,7 +181,7 @@ def robustness_curve(
             "norm": chosen.norm,
             **data.metadata(),
             "is_estimate": True,
-            **({"right_means": task.right_means} if task.right_means else {}),
+            **({"right_means": right_means(task)} if right_means(task) else {}),
             "passes": sum(header["passes"] for header in merged.headers),
         },
         provenance=study.provenance(**setup.provenance()),

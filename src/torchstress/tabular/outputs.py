@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from torchstress.core import stats
 from torchstress.core.errors import InputError
+from torchstress.core.outputs import unwrap_output
 from torchstress.core.text import some
-from torchstress.runtime.adapters.outputs import unwrap_output
 from torchstress.tabular.encoding import absent_labels, distinct_labels, positions, positive_index
 from torchstress.tabular.estimators import library
 

@@ -1,6 +1,6 @@
 """The task interface."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.findings import Finding
+from torchstress.core.outputs import Forward, Model, unwrapping
 from torchstress.core.stats import share
 
 
@@ -18,6 +18,9 @@ class Task:
     A subclass sets `name`, and writes `loss` and `correct`. Outputs and targets are tensors whose first axis is the
     sample. `loss`, `correct`, `usable` and `statistics` run on every batch, so they must not read a tensor's values on
     the host, or mix the samples.
+
+    It may add `picture(image, output, y)`, which gives the uint8 image with one output drawn on it and a few words,
+    and `resampled(name, statistics, y, counts)`, which gives `metric` for all draws `[draws, N]` of a bootstrap.
     """
 
     name: str = "task"
@@ -27,28 +30,29 @@ class Task:
     """The metrics for which lower is better. Reports show them as they are, and others in [0, 1] as percentages."""
     stops_early: bool = True
     """Whether an attack is done with a sample once it is not `correct`. If not, it raises the loss to the end."""
-    fewest_to_judge: int = 1
-    """On fewer samples `accuracy_findings` finds nothing."""
     footprint: int = 1
     """About how many times the size of its input a sample's outputs take. Shards hold that many times fewer."""
-    verdict_metric: str = "accuracy"
-    """The metric that is the fraction of `correct` samples. It gets Wilson's interval and McNemar's test."""
-    resamples: int = 500
-    """The draws of the bootstrap."""
     compares_with_clean: bool = False
     """Whether it takes no labels, but the outputs on all clean samples, which a study gives to `with_clean`."""
     scores_on_host: bool = False
     """Whether `statistics` reads values on the host. A sweep then holds a shard's outputs, and scores them last."""
 
-    @property
-    def right_means(self) -> str:
-        """What `correct` asks, where that is not plain: "A sample counts as right where ..."."""
-        return ""
+    _output_names: tuple[str, ...] = ()
 
-    @property
-    def resampled_metrics(self) -> tuple[str, ...]:
-        """The metrics that get intervals and paired tests from a bootstrap over the samples."""
-        return () if self.metrics[0] == "accuracy" else self.metrics[:1]
+    def bind(self, model: Model) -> Forward:
+        """Say how the model is called, and which part of its answer is scored.
+
+        Args:
+            model: The model, as it was given.
+
+        Returns:
+            A function from inputs `[B, ...]` to one tensor `[B, ...]`.
+        """
+        return unwrapping(model, self._output_names)
+
+    def _adapted(self, model: Model, call: Forward, x: Tensor, outputs: Tensor) -> Model | None:
+        """A wrapper to take the place of `model`, if its first `outputs` show that it needs one."""
+        return None
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Give the loss that an attack raises.
@@ -147,19 +151,6 @@ class Task:
         """
         raise NotImplementedError
 
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        """One sample for the gallery of failures. Everything is on the CPU.
-
-        Args:
-            image: What the model saw, as uint8 `[C, H, W]`.
-            output: What it made of that.
-            y: The sample's target.
-
-        Returns:
-            The image with the output drawn on it, as uint8 `[1 or 3, H, W]`, and a few words on the output.
-        """
-        return image, ""
-
     def usable(self, outputs: Tensor) -> Tensor:
         """Say whether each output is an answer at all. By default it must be finite.
 
@@ -173,17 +164,6 @@ class Task:
             axes = tuple(range(1, outputs.ndim))  # NaN spreads to the extremes, and those take no mask and no copy
             outputs = torch.stack([outputs.amin(axes), outputs.amax(axes)], 1)
         return outputs.reshape(len(outputs), -1).isfinite().all(1)
-
-    def comparable(self, outputs: Tensor) -> Tensor:
-        """What the model checks compare, to tell whether a sample's output depends on its batch.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-
-        Returns:
-            Values `[B, ...]` that rounding moves only a little. By default the outputs.
-        """
-        return outputs
 
     def check_shape(self, outputs: Tensor, y: Tensor) -> None:
         """Refuse outputs whose shape does not suit the task. This reads no values.
@@ -203,40 +183,6 @@ class Task:
         """
         self.check_shape(outputs, y)
         checks.check_finite_output(self.usable(outputs), where)
-
-    def findings(self, outputs: Tensor) -> list[Finding]:
-        """Look for reasons for doubt in the clean outputs.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-
-        Returns:
-            The findings; none by default.
-        """
-        return []
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        """Look for signs of a faulty set-up, such as chance-level accuracy.
-
-        Args:
-            statistics: The `statistics` of all clean samples.
-            y: Their kept targets.
-
-        Returns:
-            The findings; none by default.
-        """
-        return []
-
-    def logit_function(self, outputs: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """Detect a final softmax or the like in the clean outputs.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-
-        Returns:
-            A function that undoes it for a gradient search, or None.
-        """
-        return None
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Choose what is kept of each sample. Shards are joined along the first axis.
@@ -279,22 +225,6 @@ class Task:
         """
         return {}
 
-    def resampled(self, name: str, statistics: Mapping[str, Tensor], y: Tensor, counts: Tensor) -> Tensor:
-        """`metric` for each draw of a bootstrap. Write it only to be quicker than a loop.
-
-        Args:
-            name: One of `resampled_metrics`.
-            statistics: Arrays `[N, ...]`.
-            y: The kept targets `[N, ...]`.
-            counts: How often each sample stands in each draw: `[draws, N]`.
-
-        Returns:
-            The values `[draws]`.
-        """
-        draws = (torch.repeat_interleave(row) for row in counts)
-        values = [self.metric(name, {key: kept[rows] for key, kept in statistics.items()}, y[rows]) for rows in draws]
-        return torch.tensor(values, dtype=torch.float64)
-
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         return f"{type(self).__name__}({settings})"
@@ -304,10 +234,6 @@ class SummedTask(Task):
     """A task whose metrics all follow from the sum over the samples of one statistic, which `_summed` names."""
 
     _summed: str
-
-    @property
-    def resampled_metrics(self) -> tuple[str, ...]:
-        return self.metrics
 
     def _from_sums(self, name: str, sums: Tensor) -> Tensor:
         """The metric `[...]` from sums `[..., *statistic]`."""

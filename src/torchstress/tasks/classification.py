@@ -1,17 +1,16 @@
 """Classification: logits `[B, classes]` against class indices `[B]`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from torchstress.core import checks
-from torchstress.core.findings import Finding
+from torchstress.core.outputs import Forward, Model
 from torchstress.core.stats import share
-from torchstress.tasks.base import Task
-from torchstress.tasks.chance import FEWEST_SAMPLES, chance_findings
-from torchstress.tasks.probabilities import probability_form
+from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.binary import Binary, has_one_output, kind_of_output
 
 TOP_K = 5
 _CALIBRATION_BINS = 15
@@ -23,7 +22,11 @@ class Classification(Task):
     name = "classification"
     metrics: tuple[str, ...] = ("accuracy", "top5", "balanced_accuracy", "worst_class_accuracy", "ece")
     errors: tuple[str, ...] = ("ece",)
-    fewest_to_judge = FEWEST_SAMPLES
+
+    def _adapted(self, model: Model, call: Forward, x: Tensor, outputs: Tensor) -> Model | None:
+        if not has_one_output(outputs):
+            return None
+        return Binary(self.bind(model) if overrides(self, "bind") else model, kind_of_output(call, x))
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return log_odds(outputs, y)
@@ -59,22 +62,6 @@ class Classification(Task):
         super().check(outputs, y, where)
         checks.check_label_range(y, outputs.shape[1])
 
-    def findings(self, outputs: Tensor) -> list[Finding]:
-        if (form := probability_form(outputs)) is None:
-            return _saturation_findings(outputs)
-        evidence = (
-            f"The outputs {form.evidence}, so they are probabilities, not logits; "
-            "confidence and loss are distorted and gradients can vanish."
-        )
-        return [Finding("probabilities", evidence, form.mend)]
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        return chance_findings(statistics["prediction"], y)
-
-    def logit_function(self, outputs: Tensor) -> Callable[[Tensor], Tensor] | None:
-        form = probability_form(outputs)
-        return None if form is None else form.to_logits
-
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """With the predicted class, its probability, the cross-entropy, and how many classes come before the label.
 
@@ -106,27 +93,15 @@ class Classification(Task):
         return super().metric(name, statistics, y)
 
 
+def is_classifier(task: Task) -> TypeGuard[Classification]:
+    """Whether a sample has one class, and so margins and a predicted label."""
+    return isinstance(task, Classification)
+
+
 def _calibration_error(confidence: Tensor, correct: Tensor) -> float:
     """The gap between mean confidence and accuracy in bins of equal width, weighted by their samples."""
     bins = (confidence.double().nan_to_num() * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)
     return float(bins.bincount(confidence.double() - correct.double()).abs().sum() / len(bins))
-
-
-def _saturation_findings(logits: Tensor) -> list[Finding]:
-    least, most = checks.extremes(logits)
-    if most - least <= 80:
-        return []
-    top = logits.float().topk(2, dim=1).values
-    gap = float((top[:, 0] - top[:, 1]).median())
-    # Beyond a gap of about 88 the runner-up's float32 probability, and so its gradient, underflows.
-    # A few rows may all be outliers, so they must show much more.
-    if not (80 if len(logits) >= 8 else 400) < gap < torch.inf:
-        return []
-    evidence = (
-        f"The median gap between the top two logits is {gap:.0f}, so the softmax is saturated and "
-        "attacks on plain cross-entropy see no gradient."
-    )
-    return [Finding("saturated-logits", evidence, f"Divide the logits by about {gap / 5:.0f}; no prediction changes.")]
 
 
 def other_logits(logits: Tensor, y: Tensor) -> Tensor:

@@ -1,18 +1,16 @@
 """Embeddings, judged against those that the same model gives the clean samples."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from torchstress.core.errors import InputError
-from torchstress.core.findings import Finding
 from torchstress.core.rows import working_dtype
 from torchstress.tasks.base import SummedTask
 
-_TIE = 1e-5  # copies of one image get embeddings that differ by rounding
+TIE = 1e-5  # copies of one image get embeddings that differ by rounding
 
 
 class Embedding(SummedTask):
@@ -25,10 +23,10 @@ class Embedding(SummedTask):
     name = "embedding"
     metrics = ("recall_at_1", "cosine_drift")
     errors = ("cosine_drift",)
-    verdict_metric = "recall_at_1"
     stops_early = False
     compares_with_clean = True
     _summed = "sums"
+    _output_names = ("embedding", "embeddings", "image_embeds", "pooler_output")
     _gallery: Tensor | None = None
 
     def with_clean(self, outputs: Tensor) -> Self:
@@ -36,10 +34,6 @@ class Embedding(SummedTask):
         task = copy.copy(self)
         task._gallery = _unit(outputs.detach())
         return task
-
-    @property
-    def right_means(self) -> str:
-        return "its own clean embedding is the nearest of all"
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
         # Each sample's place in the gallery.
@@ -62,11 +56,11 @@ class Embedding(SummedTask):
         return other - own
 
     def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return self.loss(outputs, y) <= _TIE
+        return self.loss(outputs, y) <= TIE
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         own, other = self._cosines(outputs, y)
-        correct, drift = other - own <= _TIE, (1 - own).where(own < 1 - 1e-6, 0)
+        correct, drift = other - own <= TIE, (1 - own).where(own < 1 - 1e-6, 0)
         sums = torch.stack([correct, drift, torch.ones_like(drift)], 1)
         return {"correct": correct, "loss": other - own, "sums": sums}
 
@@ -79,16 +73,6 @@ class Embedding(SummedTask):
                 f"The model returned shape {list(outputs.shape)}. Return one vector [N, features] for each sample: "
                 "pool its tokens or its feature map."
             )
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        if (tied := int((statistics["loss"] > -_TIE).sum())) <= len(y) / 2:
-            return []
-        evidence = f"{tied:,} of {len(y):,} clean samples have the same embedding as another, so recall says little."
-        return [Finding("constant-prediction", evidence, "Check the weights and the normalisation, or remove copies.")]
-
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        own, other = map(float, self._cosines(output[None], y[None]))
-        return image, f"cosine {own:.2f}, to another {other:.2f}"
 
 
 def _unit(outputs: Tensor) -> Tensor:

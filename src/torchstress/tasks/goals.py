@@ -1,6 +1,5 @@
 """Classification as one attack sees it: with a target class, a reject class, or soft labels."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.findings import Finding
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification, class_margins, log_odds, margin, other_logits
 
@@ -75,9 +73,6 @@ class SoftLabels(Classification):
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         return Classification().statistics(outputs, y.argmax(1))
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        return super().accuracy_findings(statistics, y.argmax(1))
 
     def check_shape(self, outputs: Tensor, y: Tensor) -> None:
         super().check_shape(outputs, y)

@@ -29,18 +29,9 @@ class MultiLabel(Task):
     name = "multilabel"
     metrics = ("map", "f1", "macro_f1")
     stops_early = False
-    resamples = 200
 
     def __init__(self, probabilities: bool = False) -> None:
         self.probabilities = bool(probabilities)
-
-    @property
-    def resampled_metrics(self) -> tuple[str, ...]:
-        return self.metrics
-
-    @property
-    def right_means(self) -> str:
-        return "all its labels are"
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
         y = super().targets(y, n_samples)
@@ -104,10 +95,6 @@ class MultiLabel(Task):
                 "All outputs lie in [0, 1], so as logits they would predict every label. Remove the final sigmoid, or "
                 "pass task=MultiLabel(probabilities=True) (--binary probability)."
             )
-
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        predicted = self._logits(output) > 0
-        return image, f"{int((predicted & y).sum())} of {int(y.sum())} labels, {int((predicted & ~y).sum())} false"
 
 
 def _f1_counts(logits: Tensor, y: Tensor, counts: Tensor, *, pooled: bool = False) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,14 +27,10 @@ class Regression(maps.MapTask):
     stops_early = False
     footprint = 2
     _summed = "errors"
+    _output_names = ("depth", "predicted_depth")
 
     def __init__(self, tolerance: float | None = None) -> None:
         self.tolerance = None if tolerance is None else checks.as_number(tolerance, "tolerance")
-
-    @property
-    def right_means(self) -> str:
-        limit = "a quarter of its targets' mean size" if self.tolerance is None else f"{self.tolerance:g}"
-        return f"its mean absolute error is at most {limit}"
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
         y = super().targets(y, n_samples)
@@ -92,14 +88,3 @@ class Regression(maps.MapTask):
                 f"The model returned shape {list(outputs.shape)} for targets of shape {list(y.shape)}. "
                 "Return one value for each target, or one map [N, H, W] for each map."
             )
-
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        if y.ndim == 0:
-            return image, f"{float(output):.4g} for {float(y):.4g}"
-        text = f"MAE {float(self.loss(output[None], y[None])):.3g}"
-        if y.ndim == 1 or not len(known := y[~y.isnan() & (y != maps.PADDING)]):
-            return image, text
-        depth = maps.resized(output.reshape(1, 1, *output.shape[-2:]), image[:1].short())[0]
-        height = ((depth - known.min()) / (known.max() - known.min()).clamp_min(1e-12)).clamp(0, 1)
-        colours = torch.cat([height, 1 - (2 * height - 1).abs(), 1 - height]) * 255
-        return (0.35 * image.expand(3, -1, -1) + 0.65 * colours).round().byte(), text

@@ -11,12 +11,8 @@ from torch import Tensor
 
 from torchstress.core import checks
 from torchstress.core.errors import InputError
-from torchstress.core.findings import Finding
-from torchstress.core.text import percent
 from torchstress.tasks import maps
-from torchstress.tasks.probabilities import probability_form
 
-_FEWEST_IMAGES = 5
 _BAND_ELEMENTS = 2**21  # on a CPU, larger temporaries leave the cache and are paged in anew
 
 
@@ -41,10 +37,6 @@ class Segmentation(maps.MapTask):
     def __init__(self, ignore: int = 255, threshold: float = 0.5) -> None:
         self.ignore = checks.as_count(ignore, "ignore", -1000)
         self.threshold = checks.as_number(threshold, "threshold", 0, 1)
-
-    @property
-    def right_means(self) -> str:
-        return f"the classes in its mask have a mean IoU of at least {self.threshold:g}"
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
         y = super().targets(y, n_samples)
@@ -125,34 +117,6 @@ class Segmentation(maps.MapTask):
             )
         if outputs.shape[1] == 1 and where == "on clean input" and bool(((outputs >= 0) & (outputs <= 1)).all()):
             raise InputError("The model's one channel lies in [0, 1], and is read as a logit. Remove the sigmoid.")
-
-    def logit_function(self, outputs: Tensor) -> Callable[[Tensor], Tensor] | None:
-        form = probability_form(outputs[:4, :, ::4, ::4].movedim(1, -1).flatten(0, 2)) if outputs.shape[1] > 1 else None
-        return None if form is None else form.to_logits
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        right, predicted, labelled = statistics["pixels"].cpu().sum(0, dtype=torch.float64)
-        present = labelled > 0
-        if len(y) < _FEWEST_IMAGES:
-            return []
-        if int(present.sum()) < 2:
-            evidence = f"The scored pixels have {int(present.sum())} classes, so no class can be taken for another."
-            return [Finding("chance-level", evidence, f"If {self.ignore} marks the objects, renumber it to 1.")]
-        recall, chance = float((right / labelled)[present].mean()), 1 / int(present.sum())
-        if recall > chance + 0.05 * (1 - chance):
-            return []
-        evidence = (
-            f"Averaged over the classes, the model finds {percent(recall)} of their pixels on clean images, and "
-            f"guessing finds {percent(chance)}. It predicts {int((predicted > 0).sum())} classes."
-        )
-        mend = "Check the weights, the normalisation, and that the masks number the classes as the model does."
-        return [Finding("chance-level", evidence, mend)]
-
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        iou = float(class_iou(self._pixels(output[None], y[None]).float()).nanmean())
-        classes = best_classes(pixel_logits(output[None], torch.zeros_like(image[:1]).short())[0])[0, 0]
-        colours = maps.palette()[classes % 256].permute(2, 0, 1).float()
-        return (0.45 * image.expand(3, -1, -1) + 0.55 * colours).round().byte(), f"mIoU {percent(iou)}"
 
 
 def is_labelled(y: Tensor, ignore: int) -> Tensor:

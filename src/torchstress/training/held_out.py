@@ -23,6 +23,7 @@ from torchstress.studies.model_study import StudyOptions, enter
 from torchstress.studies.sweep.cells import Column, attack_columns, measure_columns
 from torchstress.studies.sweep.metrics import over_cells
 from torchstress.tasks.base import Task
+from torchstress.tasks.doubts import accuracy_findings
 from torchstress.threats.norms import Norm
 from torchstress.transforms.catalog import named_transforms
 
@@ -133,7 +134,7 @@ class HeldOut:
                 findings += [finding for part in parts for finding in part.findings]
         arrays = {name: torch.cat([part[name] for part in scored]) for name in scored[0]}
         y = arrays.pop(_TARGETS)
-        findings += self.task.accuracy_findings({name: values[:, 0] for name, values in arrays.items()}, y)
+        findings += accuracy_findings(self.task, {name: values[:, 0] for name, values in arrays.items()}, y)
         arrays[_TARGETS] = y
         return {name: values.cpu() for name, values in arrays.items()}, list(distinct(findings))
 

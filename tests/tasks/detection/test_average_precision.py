@@ -9,15 +9,16 @@ from hypothesis import strategies as st
 
 from tests.support.counting import Cost, counting
 from torchstress.loading import load_data
-from torchstress.runtime.adapters.detector import DetectorCall
 from torchstress.tasks import Detection
+from torchstress.tasks.detection.calling import detect
+from torchstress.tasks.doubts import accuracy_findings
 
 coco, cocoeval = pytest.importorskip("pycocotools.coco"), pytest.importorskip("pycocotools.cocoeval")
 TASK = Detection()
 
 
 def scored(answers, targets, most=100):
-    outputs = DetectorCall(most)(lambda images: answers, torch.zeros(len(answers), 3, 1, 1))
+    outputs = detect(lambda images: answers, most, torch.zeros(len(answers), 3, 1, 1))
     y = TASK.targets(targets, len(targets))
     return TASK.statistics(outputs, y), y
 
@@ -110,7 +111,7 @@ def test_the_operators_do_not_grow_with_the_images_or_the_classes():
             [{**item, "labels": item["labels"] + 4 * copy} for copy in range(copies) for item in items]
             for items in (answers, targets)
         ]
-        outputs = DetectorCall(200)(lambda _, many=many: many[0], torch.zeros(6 * copies, 3, 1, 1))
+        outputs = detect(lambda _, many=many: many[0], 200, torch.zeros(6 * copies, 3, 1, 1))
         y = TASK.targets(many[1], 6 * copies)
         TASK.metric("ap", TASK.statistics(outputs, y), y)  # fills a cache
         with counting(torch.nn.Identity(), cost := Cost()):
@@ -148,7 +149,7 @@ def test_the_stored_detections_of_detr(shared_data):
     expected = [0.451642, 0.635485, 0.485239, 0.195420, 0.473206, 0.709348]
     expected += [0.396300, 0.548269, 0.580082, 0.278263, 0.602592, 0.806916]
     assert [TASK.metric(name, statistics, y) for name in TASK.metrics] == pytest.approx(expected, abs=1e-6)
-    assert TASK.accuracy_findings(statistics, y) == []
+    assert accuracy_findings(TASK, statistics, y) == []
 
 
 def test_the_verdict_on_an_image_counts_repeats_as_false_and_overlooks_crowds():

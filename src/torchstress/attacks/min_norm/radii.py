@@ -22,6 +22,7 @@ from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
+from torchstress.tasks.doubts import output_findings
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.threat import Threat
 
@@ -75,7 +76,7 @@ def _search(
     logits, key, threat = engine.outputs(x), keys.content_key(x), stated.absolute
     unit = stated.ball.unit(x).clamp_min(_TINY)
     task.check(logits, y, "before the attack")
-    findings = task.findings(logits)
+    findings = output_findings(task, logits)
     problem = Problem(x, y, levels[-1] * unit, key, logits, task=task, threat=threat)
     scorer, problem = on_logits(engine, problem)
     correct = task.correct(logits, y)

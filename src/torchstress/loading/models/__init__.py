@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torchstress.core.errors import InputError, TorchstressError, unknown
+from torchstress.core.fixed_batch import for_any_batch
 from torchstress.loading.factory import call_factory
 from torchstress.loading.images import Preprocess
 from torchstress.loading.models import dense, detectors, encoders
@@ -19,7 +20,6 @@ from torchstress.loading.models.loaded import LoadedModel as LoadedModel
 from torchstress.loading.models.programs import load_program
 from torchstress.loading.normalized import Normalized
 from torchstress.loading.weights import StateDict, load_weights, read_state_dict
-from torchstress.runtime.adapters.fixed_batch import for_any_batch
 from torchstress.tasks.registry import as_task
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, clip:NAME, robustbench:NAME, file.py:factory"

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from torchstress.core.errors import InputError, TorchstressError
+from torchstress.core.fixed_batch import Exported, exported_input, for_any_batch
+from torchstress.core.outputs import unwrap_output
 from torchstress.loading.images import Preprocess
 from torchstress.loading.models.loaded import LoadedModel
 from torchstress.loading.models.onnx import OnnxModel
 from torchstress.loading.weights import check_not_a_page
 from torchstress.runtime import compat
-from torchstress.runtime.adapters.fixed_batch import Exported, exported_input, for_any_batch
-from torchstress.runtime.adapters.outputs import unwrap_output
 
 
 def load_program(path: Path) -> LoadedModel:

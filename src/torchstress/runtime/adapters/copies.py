@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchstress.core.errors import InputError
-from torchstress.runtime.adapters.fixed_batch import for_any_batch
-from torchstress.runtime.adapters.outputs import unwrap_output
+from torchstress.core.fixed_batch import for_any_batch
+from torchstress.core.outputs import unwrap_output
 
 _MOST_DIFFERENCE, _VALUES_TO_JUDGE = 0.5, 8
 _CHECKED: WeakSet[nn.Module] = WeakSet()  # not an attribute, which would look like state kept between calls

@@ -7,10 +7,32 @@ import torch
 from torch import Tensor
 
 from torchstress.core.checks import takes
-from torchstress.core.errors import InputError
+from torchstress.core.errors import InputError, TorchstressError
+from torchstress.runtime.device.memory import is_out_of_memory
+
+_GRADIENT_MENDS = {
+    "Inference tensors cannot be saved": "Its weights were made under inference_mode: build or load it outside.",
+    "cudnn RNN backward": "Its recurrent layers are hidden, and need care in eval mode: make them submodules.",
+    "backward through the graph a second time": "It keeps state between calls: reset that at the start of forward().",
+    "use_reentrant=True": "It uses reentrant activation checkpointing: call checkpoint with use_reentrant=False.",
+}
 
 
-def first_call_error(model: Any, x: Tensor, error: Exception) -> InputError:
+def explain_gradient(error: Exception) -> None:
+    if mend := next((mend for sign, mend in _GRADIENT_MENDS.items() if sign in str(error)), None):
+        raise InputError(f"The model's gradient in its input cannot be taken. {mend}") from error
+
+
+def explain_call(error: Exception, model: Any, x: Tensor, worked: int) -> None:
+    """Raise the cause of `error`, where that can be told. `worked` is a batch size that the model has taken, or 0."""
+    explain_gradient(error)
+    if is_out_of_memory(error) or isinstance(error, TorchstressError):
+        return
+    if refusal := _batch_size_error(model, x, worked, error) if worked else _first_call_error(model, x, error):
+        raise refusal from error
+
+
+def _first_call_error(model: Any, x: Tensor, error: Exception) -> InputError:
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, TypeError) and not takes(model, 1):
         return InputError(
@@ -25,8 +47,8 @@ def first_call_error(model: Any, x: Tensor, error: Exception) -> InputError:
     )
 
 
-def batch_size_error(model: Callable[[Tensor], Any], x: Tensor, worked: int, error: Exception) -> InputError | None:
-    """If the model fails on `x` only for its number of rows. `worked` is a number that it has taken."""
+def _batch_size_error(model: Callable[[Tensor], Any], x: Tensor, worked: int, error: Exception) -> InputError | None:
+    """If the model fails on `x` only for its number of rows."""
 
     def fails(count: int) -> bool:
         try:

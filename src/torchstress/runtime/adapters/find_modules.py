@@ -14,7 +14,7 @@ from torchstress.runtime import compat
 
 _CALLED_UNNAMED = ("__call__", "__getattr__", "__getitem__", "forward")
 _LIBRARIES = VERSIONED - {"torchstress"}  # our own wrappers hold users' networks
-_LONGEST_CONTAINER = 1024  # anything longer is data
+LONGEST_CONTAINER = 1024  # anything longer is data
 
 
 def networks(model: Any) -> list[nn.Module]:
@@ -37,7 +37,7 @@ def plain_attributes(module: nn.Module) -> Iterator[Any]:
     """The values that torch does not register, with lists, tuples and dicts opened."""
     for name, value in vars(module).items():
         if name not in compat.BOOKKEEPING:
-            if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_CONTAINER:
+            if isinstance(value, list | tuple | dict) and len(value) <= LONGEST_CONTAINER:
                 yield from value.values() if isinstance(value, dict) else value
             else:
                 yield value
@@ -113,9 +113,9 @@ def _parts(item: Any, names: set[str]) -> Iterator[Any]:
 def _members(item: Any, names: set[str]) -> Iterator[Any]:
     if isinstance(item, dict):
         yield from _named(item, names)
-        yield from item.values() if len(item) <= _LONGEST_CONTAINER else ()
+        yield from item.values() if len(item) <= LONGEST_CONTAINER else ()
     elif isinstance(item, list | tuple | deque):
-        yield from item if len(item) <= _LONGEST_CONTAINER else ()
+        yield from item if len(item) <= LONGEST_CONTAINER else ()
     elif isinstance(item, nn.Module):
         yield from item.children()
     yield from _named(_attributes(item), names)

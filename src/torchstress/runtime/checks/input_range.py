@@ -15,6 +15,7 @@ from torchstress.runtime.checks.rounding import condensed
 from torchstress.runtime.checks.rows import Clean, Draw, larger, measured
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
+from torchstress.tasks.doubts import accuracy_findings
 
 CODE = "input-range"
 FEWEST_ROWS = 8
@@ -39,7 +40,7 @@ def check_input_range(engine: Engine, task: Task, clean: Clean, draw: Draw, firs
     A rescaling is tried only if the model makes mistakes, and on more images only while it leads.
     """
     x, y, _, correct = clean
-    if x.ndim != 4:
+    if x.ndim != 4 or not x.is_floating_point():
         return Outcome(CODE, "passed", "The inputs are not images, so they have no usual scale.")
     low, high = torch.stack(torch.aminmax(x)).tolist()
     if 0 <= low < high <= 1.001 / 255:
@@ -138,7 +139,7 @@ def _if_ahead(
         # The pixels or objects of a few images are enough to show that it leaves the model guessing.
         if not won and trial.outputs.ndim > 2 and sum(len(each.y) for each in trials) >= _FEWEST_DENSE:
             so_far = _joined(trials)
-            if task.accuracy_findings(so_far.statistics, so_far.y):
+            if accuracy_findings(task, so_far.statistics, so_far.y):
                 break
     if not won:
         return None
@@ -165,8 +166,8 @@ def _evidence(
             return ""
         trial, won, lost = ahead
         # Merely answering with a commoner class is no gain.
-        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not task.accuracy_findings(
-            trial.statistics, trial.y
+        if binomial_cdf(lost, won + lost, 0.5) < _SIGNIFICANCE and not accuracy_findings(
+            task, trial.statistics, trial.y
         ):
             return (
                 f"The model is right on {int(correct.sum())} of {len(x)} images as given, and on "

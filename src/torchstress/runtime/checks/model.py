@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +22,10 @@ from torchstress.runtime.checks.rows import Clean, Draw, from_samples, larger, m
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import private_rng, uncompiled
 from torchstress.runtime.samples import Samples
-from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.base import Task
 from torchstress.tasks.chance import chance_findings, may_be_guessing
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
+from torchstress.tasks.doubts import comparable, output_findings
 from torchstress.tasks.registry import CLASSIFICATION
 
 _ROWS = 12
@@ -45,7 +47,7 @@ class ModelChecks:
         draw = on_device(engine, cache(from_samples(samples)))
         seen, findings = self.behaviour(engine, draw, samples.n_alike)
         with unnoticed(engine):
-            if isinstance(self.task, Classification) and seen.takes_any_batch:
+            if is_classifier(self.task) and seen.takes_any_batch:
                 findings += _guessing(engine, seen, draw)
             if self.attack is None:
                 engine.layout = quickest_layout(engine, self.task, seen)
@@ -117,14 +119,16 @@ def clean_rows(engine: Engine, task: Task, seen: Observation, x: Tensor, y: Tens
 
 def check_outputs(engine: Engine, task: Task, seen: Observation, clean: Clean, draw: Draw) -> list[Outcome]:
     """The checks that need no gradient."""
-    steady = replace(
-        seen,
-        outputs=task.comparable(seen.outputs) if overrides(task, "comparable") else condensed(seen.outputs),
-        repeats=torch.stack([task.comparable(repeat) for repeat in seen.repeats]),
-        beside_faded=task.comparable(seen.beside_faded),
-        all_faded=task.comparable(seen.all_faded),
+    if (ordered := comparable(task)) is None:
+        steady = replace(seen, outputs=condensed(seen.outputs))
+    else:
+        parts: dict[str, Any] = {
+            name: ordered(getattr(seen, name)) for name in ("outputs", "beside_faded", "all_faded")
+        }
+        steady = replace(seen, repeats=torch.stack([*map(ordered, seen.repeats)]), **parts)
+    outcomes = check_repeatability(engine, steady) + outcomes_of(
+        output_findings(task, seen.outputs[: len(clean.y)]), {}
     )
-    outcomes = [*check_repeatability(engine, steady), *outcomes_of(task.findings(seen.outputs[: len(clean.y)]), {})]
     if seen.takes_any_batch:
         outcomes.append(check_input_range(engine, task, clean, draw, seen.first_layer))
     return [*outcomes, _check_constant(clean.outputs, clean.y)]

@@ -18,7 +18,8 @@ from torchstress.runtime.checks.rounding import TOLERANCE, condensed, differ, re
 from torchstress.runtime.checks.rows import measured
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import private_rng, tensors_kept
-from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.base import Task
+from torchstress.tasks.doubts import comparable
 from torchstress.tasks.registry import CLASSIFICATION
 
 # A defence that tosses one coin per batch repeats itself this often once in 2,000 runs.
@@ -57,7 +58,7 @@ def has_eot(model: object) -> bool:
 
 
 def _kept(task: Task, outputs: Tensor) -> Tensor:
-    return outputs if overrides(task, "comparable") else condensed(outputs)
+    return outputs if comparable(task) else condensed(outputs)
 
 
 def compared(engine: Engine, task: Task, x: Tensor) -> Tensor:

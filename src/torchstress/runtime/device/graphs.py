@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torchstress.core.outputs import Forward
 from torchstress.runtime.device.memory import is_out_of_memory
 
-Forward = Callable[[Tensor], Tensor]
 Made = TypeVar("Made")
 
 NOTE = "search_step"

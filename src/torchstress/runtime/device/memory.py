@@ -4,15 +4,13 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchstress.core.errors import ResourceError
 from torchstress.runtime import compat
-
-Made = TypeVar("Made")
 
 MAX_ROWS = 2**16 - 8
 """Some CUDA kernels put the rows on an axis of their grid that ends at 65,535."""
@@ -51,28 +49,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _TOO_LARGE)
 
 
-def if_it_fits(compute: Callable[[slice], Made], rows: slice, device: torch.device) -> Made | None:
-    """`compute(rows)`, or None if memory runs out, with that memory freed. For a single row that is an error."""
-    is_single = rows.stop - rows.start <= 1
-    try:
-        return compute(rows)
-    except ResourceError:  # of a single row inside, which may fit beside fewer others
-        if is_single:
-            raise
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        reason = str(error).partition("\n")[0]
-    # Outside the except block, whose traceback keeps the failed rows' tensors alive.
-    if is_single:
-        raise ResourceError(
-            f"A single sample does not fit in the memory of {device} ({reason}). "
-            "Free that memory, or use smaller inputs or half precision."
-        )
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    return None
+class Attempt:
+    """A context for work on `rows`, which ends quietly if memory runs out. Ask `has_fitted` after the block."""
+
+    def __init__(self, rows: slice, device: torch.device) -> None:
+        self._rows, self._device, self._refusal = rows, device, ""
+
+    def __enter__(self) -> slice:
+        return self._rows
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        # Only the words are kept, since a traceback keeps the failed rows' tensors alive.
+        if isinstance(error, ResourceError):  # of a single row inside, which may fit beside fewer others
+            self._refusal = str(error)
+        elif isinstance(error, Exception) and is_out_of_memory(error):
+            reason = str(error).partition("\n")[0]
+            self._refusal = (
+                f"A single sample does not fit in the memory of {self._device} ({reason}). "
+                "Free that memory, or use smaller inputs or half precision."
+            )
+        return bool(self._refusal)
+
+    def has_fitted(self) -> bool:
+        """If not, that memory is freed. For a single row that is an error."""
+        if not self._refusal:
+            return True
+        if self._rows.stop - self._rows.start <= 1:
+            raise ResourceError(self._refusal)
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        return False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from torchstress.core.records import digest, tensor_bytes
+from torchstress.core.turns import TURN
 from torchstress.runtime.threads import in_threads
 
 Item = TypeVar("Item")
@@ -105,7 +106,7 @@ def draws_nothing(source: Any) -> bool:
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """`items`, each made in a thread while the last one is in use. The first is made here: it may fork workers."""
     item = next(items, None)
-    with ThreadPoolExecutor(1, "torchstress-reader") as reader:
+    with ThreadPoolExecutor(1, "torchstress-reader", TURN.shared()) as reader:
         while item is not None:
             coming = reader.submit(next, items, None)
             yield item

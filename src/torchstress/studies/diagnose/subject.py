@@ -16,6 +16,7 @@ from torchstress.runtime.checks.repeatability import Observation, observe
 from torchstress.runtime.checks.rows import Draw
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.classification import margin
+from torchstress.tasks.doubts import accuracy_findings, output_findings
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.threat import Threat
 
@@ -67,13 +68,13 @@ def check_subject(subject: Subject, y: Tensor, draw: Draw, attack: Attack | None
     }
     outcomes = check_outputs(engine, task, subject.seen, clean_rows(engine, task, subject.seen, problem.x, y), draw)
     done = {outcome.code for outcome in outcomes}
-    outcomes += [outcome for outcome in outcomes_of(task.findings(logits), usual) if outcome.code not in done]
+    outcomes += [outcome for outcome in outcomes_of(output_findings(task, logits), usual) if outcome.code not in done]
     gradients = GradientChecks(engine, task, subject.threat, eps, problem.x, problem.y, problem.logits, subject.noise)
     if not has_failed(outcomes, "stateful-model"):
         outcomes += gradients.run()
         if (attack is None or attack.loses_gradient_at_bounds) and not has_failed(outcomes, "no-gradients"):
             outcomes.append(gradients.at_bounds())
-    findings = task.accuracy_findings(task.statistics(problem.logits, y), y)
+    findings = accuracy_findings(task, task.statistics(problem.logits, y), y)
     findings += eps_findings(subject.threat, eps, problem.x) + (step_findings(attack, eps) if attack else [])
     usual = {} if any(finding.code == "constant-prediction" for finding in findings) else _ACCURATE
     return outcomes + outcomes_of(findings, usual)

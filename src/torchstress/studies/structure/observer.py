@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torchstress.core import checks, distances
 from torchstress.core.distances.label_distances import AnswerDistance, EditDistance, OwnDistance
 from torchstress.core.errors import InputError, unknown
+from torchstress.core.outputs import unwrap_output
 from torchstress.runtime import compat
-from torchstress.runtime.engine import unwrap_model, unwrap_output
+from torchstress.runtime.engine import unwrap_model
 
 AnyDistance = AnswerDistance | distances.Distance
 _ON_TENSORS = {name: getattr(distances, name) for name in ("l1", "l2", "linf", "cosine", "kl")}

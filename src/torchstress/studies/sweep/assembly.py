@@ -17,6 +17,8 @@ from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.studies.sweep.resampling import resampled_cells
 from torchstress.studies.sweep.result import SweepResult
 from torchstress.tasks.classification import Classification
+from torchstress.tasks.doubts import accuracy_findings
+from torchstress.tasks.resampling import resampled_metrics, verdict_metric
 from torchstress.transforms.catalog import physical_units
 
 _EXAMPLES_PER_TRANSFORM = 2
@@ -49,10 +51,10 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
     else:
         arrays |= {f"clean_{name}": values[0] for name, values in before.items()}
         arrays |= {UNATTACKED + name: values[layout] for name, values in before.items() if attack is not None}
-    if task.resampled_metrics:
-        draws = plain = torch.stack([resampled_cells(task, name, after, y) for name in task.resampled_metrics])
+    if resampled_metrics(task):
+        draws = plain = torch.stack([resampled_cells(task, name, after, y) for name in resampled_metrics(task)])
         if attack is not None:
-            plain = torch.stack([resampled_cells(task, name, before, y) for name in task.resampled_metrics])
+            plain = torch.stack([resampled_cells(task, name, before, y) for name in resampled_metrics(task)])
         arrays |= {"resampled": draws[:, layout], "unattacked_resampled": plain[0, layout]}
         arrays["clean_resampled"] = plain[:, 0]
     examples, images, texts = _examples(plan, merged, layout, arrays["clean_correct"])
@@ -72,7 +74,7 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
     if any(map(any, texts)):
         metadata["example_texts"] = texts
     if "metric" in axes:
-        metadata |= {"resampled": list(task.resampled_metrics), "verdict_metric": task.verdict_metric}
+        metadata |= {"resampled": list(resampled_metrics(task)), "verdict_metric": verdict_metric(task)}
         metadata |= {"task": task.name, "statistics": list(after), "errors": list(task.errors)}
     if attack is not None and attack.early_stop and task.stops_early and any(plan.eps):
         figures = dict.fromkeys([*(name for name in ("confidence", "loss") if name in after), *task.metrics])
@@ -81,7 +83,7 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
     provenance = study.provenance(transforms=transforms, **plan.setup.provenance())
     measured = (finding for part in zip(merged, plan.groups, strict=True) for finding in _findings(plan, *part))
     findings = distinct([*plan.data.findings(y), *measured])
-    findings += tuple(task.accuracy_findings({name: values[0] for name, values in before.items()}, y))
+    findings += tuple(accuracy_findings(task, {name: values[0] for name, values in before.items()}, y))
     result = SweepResult(arrays, axes=axes, metadata=metadata, provenance=provenance, findings=findings)
     add_breaking_radii(result, plan.setup, study)
     return study.finish(result)

@@ -19,7 +19,9 @@ from torchstress.runtime.engine import Engine
 from torchstress.runtime.grid import Cell, Grid
 from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import findings_header
-from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.base import Task
+from torchstress.tasks.doubts import output_findings
+from torchstress.tasks.drawing import is_drawn, picture
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.tasks.segmentation import Segmentation
 from torchstress.threats.threat import Threat
@@ -100,7 +102,7 @@ def measure_columns(engine: Engine, task: Task, columns: Sequence[Column], x: Te
 
     def examine(outputs: Tensor, samples: slice) -> None:
         task.check(outputs, y[samples], "on clean input")
-        findings.extend(task.findings(outputs[:_EXAMINED_ROWS]) if samples.start == 0 else ())
+        findings.extend(output_findings(task, outputs[:_EXAMINED_ROWS]) if samples.start == 0 else ())
 
     arrays, usable = score_grid(engine, grid, y, task, examine)
     checks.check_finite_output(usable, "after a transform")
@@ -119,9 +121,9 @@ def _answers(
         row = (column or 0) * len(y) + sample
         seen = grid.x[sample] if column is None else image(column, sample)
         target = y[sample] if column is None else grid.targets(slice(row, row + 1), y, task)[0]
-        if not overrides(task, "picture"):
+        if not is_drawn(task):
             return as_bytes(seen), ""
-        return task.picture(as_bytes(seen), engine.outputs(seen[None])[0].detach().cpu(), target.cpu())
+        return picture(task, as_bytes(seen), engine.outputs(seen[None])[0].detach().cpu(), target.cpu())
 
     return answer
 
@@ -209,7 +211,7 @@ def feeds_gallery(shard: Shard, usual_shape: Sequence[int] | None) -> bool:
 
 def gallery_passes(task: Task, columns: Sequence[Column], usual_shape: Sequence[int] | None, span: range) -> float:
     """What a shard's pictures are expected to cost: half of what they can."""
-    if not overrides(task, "picture") or span.start >= (_FEWEST_SEEN if usual_shape else 1):
+    if not is_drawn(task) or span.start >= (_FEWEST_SEEN if usual_shape else 1):
         return 0.0
     return min(len(span), _DRAWN_CANDIDATES) * len({id(column.transform) for column in columns}) / 2
 
@@ -221,7 +223,7 @@ def shard_record(
     assert shard.y is not None
     arrays = {name: values.transpose(0, 1).cpu() for name, values in scores.arrays.items()}
     eligible = arrays.get(UNATTACKED + "correct", arrays["correct"])[:, 0]
-    candidates = _DRAWN_CANDIDATES if overrides(task, "picture") else _CANDIDATES  # each of those costs a pass
+    candidates = _DRAWN_CANDIDATES if is_drawn(task) else _CANDIDATES  # each of those costs a pass
     examples = _failures(columns, arrays["correct"], eligible, candidates) if feeds_gallery(shard, usual_shape) else []
     pairs = [(scores.picture(None, sample), scores.picture(column, sample)) for column, sample in examples]
     if pairs:

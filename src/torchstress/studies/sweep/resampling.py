@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchstress.tasks.base import Task
+from torchstress.tasks.resampling import resampled, resamples
 
 _ELEMENTS = 2**22
 
@@ -27,8 +28,8 @@ def resampled_cells(task: Task, name: str, statistics: Mapping[str, Tensor], y: 
     """The metric `[cells, draws]`, from statistics `[cells, N, ...]`."""
     cells = [dict(zip(statistics, cell, strict=True)) for cell in zip(*statistics.values(), strict=True)]
     pieces = [
-        torch.stack([task.resampled(name, cell, y, counts) for cell in cells])
-        for counts in _counts(len(y), task.resamples)
+        torch.stack([resampled(task, name, cell, y, counts) for cell in cells])
+        for counts in _counts(len(y), resamples(task))
     ]
     return torch.cat(pieces, 1).float()
 

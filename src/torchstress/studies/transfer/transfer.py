@@ -26,6 +26,7 @@ from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, StudyOptions, enter, on_device
 from torchstress.studies.transfer.result import TransferResult, masking_findings
 from torchstress.tasks.classification import Classification
+from torchstress.tasks.doubts import accuracy_findings
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.norms import Norm
 
@@ -164,7 +165,7 @@ class _Plan:
         y, predictions = clean.arrays["label"], clean.arrays["prediction"].T
         correct = torch.stack([y == job.arrays["prediction"].T for job in attacked])
         for name, prediction in zip(self.engines, predictions, strict=True):
-            self.findings[name] += CLASSIFICATION.accuracy_findings({"prediction": prediction}, y)
+            self.findings[name] += accuracy_findings(CLASSIFICATION, {"prediction": prediction}, y)
         for name, job in zip(self.sources, attacked, strict=True):
             self.findings[name] += job.findings
         inaccurate = [name for name, found in self.findings.items() if any(f.code in INACCURATE for f in found)]

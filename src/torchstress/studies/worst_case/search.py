@@ -15,6 +15,7 @@ from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
+from torchstress.tasks.doubts import logit_function
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.transforms.chain import TransformChain
 
@@ -68,7 +69,7 @@ class WorstSearch:
         self.low, self.high = (x.new_tensor(limits) for limits in (space.low, space.high))
         self.levels = x.new_zeros(len(x), len(self.low))
         self.delta = None if space.attack is None else torch.zeros_like(x)
-        self.logits, self.to_logits = logits.clone(), task.logit_function(logits) or (lambda outputs: outputs)
+        self.logits, self.to_logits = logits.clone(), logit_function(task, logits) or (lambda outputs: outputs)
         self.broken = ~task.correct(logits, y)
         self.margin = torch.full_like(task.loss(logits, y), -torch.inf)
         self.findings: list[Finding] = []

@@ -24,6 +24,7 @@ from torchstress.studies.sweep.cells import as_bytes
 from torchstress.studies.worst_case.result import WorstCaseResult
 from torchstress.studies.worst_case.search import Space, WorstSearch
 from torchstress.tasks.base import Task, overrides
+from torchstress.tasks.doubts import output_findings
 from torchstress.threats.norms import Norm
 from torchstress.transforms.base import FunctionTransform, Identity
 from torchstress.transforms.catalog import named_transforms, takes_images
@@ -179,7 +180,7 @@ def _measure(engine: Engine, task: Task, space: Space, keep_inputs: bool, shard:
     before, (x, y, key) = engine.passes.total, on_device(engine, shard)
     logits = engine.outputs(x)
     task.check(logits, y, "on clean input")
-    findings = task.findings(logits)
+    findings = output_findings(task, logits)
     search = WorstSearch(engine, space, x, y, key, logits, task)
     search.run()
     clean_correct = task.correct(logits, y)

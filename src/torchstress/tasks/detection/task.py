@@ -1,22 +1,21 @@
 """The detection task."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
 from torch import Tensor
 
 from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
-from torchstress.core.findings import Finding
-from torchstress.core.text import percent
+from torchstress.core.outputs import Forward, Model
 from torchstress.tasks.base import Task
 from torchstress.tasks.detection import boxes
 from torchstress.tasks.detection.average_precision import VARIANTS, by_class
 from torchstress.tasks.detection.boxes import AREA, CROWD, LABEL, SCORE
+from torchstress.tasks.detection.calling import detect, most_detections
 from torchstress.tasks.detection.matching import matches
 from torchstress.tasks.moving import move_boxes
 
@@ -24,7 +23,6 @@ _IOU = 0.5
 _VANISHED = 0.05  # the evidence for an object below which an attack turns to the others
 _FEWEST_TO_JUDGE = 5
 _PAIRS = 2**21  # of a detection and an object, at a time
-_FOUND, _FALSE, _MISSED = (0, 200, 120), (255, 40, 40), (255, 215, 0)
 
 
 class Detection(Task):
@@ -45,7 +43,6 @@ class Detection(Task):
     name = "detection"
     metrics = tuple(VARIANTS)
     stops_early = False
-    resamples = 200
     scores_on_host = True
 
     def __init__(self, *, min_score: float = 0.5, min_f1: float = 0.5, max_detections: int | None = None) -> None:
@@ -53,9 +50,8 @@ class Detection(Task):
         self.min_f1 = checks.as_number(min_f1, "min_f1", 0, 1)
         self.max_detections = None if max_detections is None else checks.as_count(max_detections, "max_detections")
 
-    @property
-    def right_means(self) -> str:
-        return f"the F1 of its detections that score {self.min_score:g} or more is at least {self.min_f1:g}"
+    def bind(self, model: Model) -> Forward:
+        return partial(detect, model, self.max_detections or most_detections(model))
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
         if isinstance(y, list | tuple) and y:
@@ -96,10 +92,6 @@ class Detection(Task):
     def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
         true, false, missed = (mask.sum(1) for mask in self._judged(outputs, y))
         return 2 * true >= self.min_f1 * (2 * true + false + missed)
-
-    def comparable(self, outputs: Tensor) -> Tensor:
-        # The scores alone, in order: rounding can swap two detections.
-        return outputs[:, 0, :, SCORE].sort(1).values
 
     def check(self, outputs: Tensor, y: Tensor, where: str) -> None:
         super().check(outputs, y, where)
@@ -151,41 +143,3 @@ class Detection(Task):
             classes, values = by_class(name, statistics, torch.ones(1, len(y)))
             figures[name] = values.new_full(count.shape, torch.nan).index_copy(0, classes, values[0])
         return {**figures, "count": count}
-
-    def accuracy_findings(self, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
-        if evidence := other_classes(statistics["object_seen_as"], y):
-            return [Finding("class-ids", evidence, "Number the targets' classes as the model does.")]
-        n_objects = int(boxes.are_objects(y).sum())
-        if n_objects < _FEWEST_TO_JUDGE or (ap50 := self.metric("ap50", statistics, y)) >= 0.02:
-            return []
-        mend = (
-            "Unless it is still early in training, check that the weights were loaded, that it takes images in [0, 1], "
-            "and that all boxes are (left, top, right, bottom) in the pixels of those images."
-        )
-        return [Finding("chance-level", f"On {n_objects:,} clean objects the model's AP50 is {percent(ap50)}.", mend)]
-
-    def picture(self, image: Tensor, output: Tensor, y: Tensor) -> tuple[Tensor, str]:
-        true, false, missed = (mask[0] for mask in self._judged(output[None], y[None]))
-        canvas = Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
-        pen, width = ImageDraw.Draw(canvas), max(1, round(max(canvas.size) / 130))
-        for rows, colour in ((output[0][false], _FALSE), (y[missed], _MISSED), (output[0][true], _FOUND)):
-            for left, top, right, bottom in rows[:, :4].tolist():
-                pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=width)
-        counts = zip((true, missed, false), ("found (green)", "missed (yellow)", "false (red)"), strict=True)
-        text = ", ".join(f"{int(mask.sum())} {words}" for mask, words in counts if mask.any())
-        return torch.from_numpy(np.array(canvas)).permute(2, 0, 1), text or "no objects"
-
-
-def other_classes(seen_as: Tensor, y: Tensor) -> str:
-    """The evidence, if the model finds the objects but has other numbers for most of their classes."""
-    located = seen_as >= 0
-    own, seen = y[..., LABEL][located].long(), seen_as[located].long()
-    usual = {label: int(seen[own == label].mode().values) for label in own.unique().tolist()}
-    other = [f"{label} as {answer}" for label, answer in usual.items() if answer != label]
-    # A weak model confuses classes too, but not each with one of its own.
-    if len(own) < _FEWEST_TO_JUDGE or 2 * len(other) <= len(usual) or len(set(usual.values())) < 0.8 * len(usual):
-        return ""
-    return (
-        f"The model finds {len(own):,} objects, but takes {len(other)} of their {len(usual)} classes for others: "
-        f"{', '.join(other[:3])}."
-    )

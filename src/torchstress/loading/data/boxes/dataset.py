@@ -20,7 +20,8 @@ from torchstress.loading.images import Preprocess
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.threads import in_threads
 from torchstress.tasks.detection.boxes import MOST_CLASSES
-from torchstress.tasks.detection.task import Detection, other_classes
+from torchstress.tasks.detection.task import Detection
+from torchstress.tasks.doubts import other_classes
 
 GIVE_CLASSES = "Pass --classes FILE (classes=): the model's classes from id 0, one per line, by the data's names."
 # As Darknet and VOC call some of COCO's classes.

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,41 +20,33 @@ _CONVENTION = (
 )
 
 
-@dataclass(frozen=True)
-class DetectorCall:
-    """Calls a detector, and pads its answers to `most` detections each: see `tasks.detection.boxes`."""
+def most_detections(model: Any) -> int:
+    parts = model.modules() if isinstance(model, nn.Module) else [model]
+    return max(_USUAL_MOST, *(getattr(part, "detections_per_img", 0) for part in parts))
 
-    most: int
 
-    @classmethod
-    def of(cls, model: Any, most: int | None) -> "DetectorCall":
-        parts = model.modules() if isinstance(model, nn.Module) else [model]
-        return cls(most or max(_USUAL_MOST, *(getattr(part, "detections_per_img", 0) for part in parts)))
-
-    def __call__(self, model: Any, x: Tensor) -> Tensor:
-        with _noting_candidates(model, x, _CANDIDATE_LAYERS * self.most) as candidates:
-            try:
-                answers = model(list(x))
-            except (AttributeError, TypeError) as error:
-                if "list" not in str(error):
-                    raise
-                raise InputError(f"The model fails on a list ({str(error).splitlines()[0]}). {_CONVENTION}") from error
-        if isinstance(answers, tuple) and len(answers) == 2 and isinstance(answers[1], list):
-            answers = answers[1]  # in TorchScript, torchvision's detectors return (losses, detections)
-        if not isinstance(answers, list | tuple) or len(answers) != len(x):
-            raise InputError(f"The model returned a {type(answers).__name__} for {len(x)} images. {_CONVENTION}")
-        found = [_rows(answer, x) for answer in answers]
-        if any(len(rows) > self.most for rows in found):
-            message = (
-                f"The model gives some images more than {self.most} detections, and the rest are dropped, which can "
-                "lower AP. Pass task=Detection(max_detections=), or set the model's attribute detections_per_img."
-            )
-            warnings.warn(message, TorchstressWarning, stacklevel=2)
-        layers = [
-            _padded(found, self.most),
-            *([_padded(candidates, _CANDIDATE_LAYERS * self.most)] if candidates else []),
-        ]
-        return torch.cat(layers, 1).unflatten(1, (-1, self.most))
+def detect(model: Any, most: int, x: Tensor) -> Tensor:
+    """Call a detector, and pad its answers to `most` detections each, as `boxes` lays them out."""
+    with _noting_candidates(model, x, _CANDIDATE_LAYERS * most) as candidates:
+        try:
+            answers = model(list(x))
+        except (AttributeError, TypeError) as error:
+            if "list" not in str(error):
+                raise
+            raise InputError(f"The model fails on a list ({str(error).splitlines()[0]}). {_CONVENTION}") from error
+    if isinstance(answers, tuple) and len(answers) == 2 and isinstance(answers[1], list):
+        answers = answers[1]  # in TorchScript, torchvision's detectors return (losses, detections)
+    if not isinstance(answers, list | tuple) or len(answers) != len(x):
+        raise InputError(f"The model returned a {type(answers).__name__} for {len(x)} images. {_CONVENTION}")
+    found = [_rows(answer, x) for answer in answers]
+    if any(len(rows) > most for rows in found):
+        message = (
+            f"The model gives some images more than {most} detections, and the rest are dropped, which can "
+            "lower AP. Pass task=Detection(max_detections=), or set the model's attribute detections_per_img."
+        )
+        warnings.warn(message, TorchstressWarning, stacklevel=2)
+    layers = [_padded(found, most), *([_padded(candidates, _CANDIDATE_LAYERS * most)] if candidates else [])]
+    return torch.cat(layers, 1).unflatten(1, (-1, most))
 
 
 def _rows(answer: Any, x: Tensor) -> Tensor:

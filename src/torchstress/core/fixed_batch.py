@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchstress.runtime.adapters.outputs import unwrap_output
+from torchstress.core.outputs import unwrap_output
 
 _NO_LIMIT = 2**31
 

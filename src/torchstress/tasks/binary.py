@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from torchstress.core import keys
 from torchstress.core.errors import InputError, unknown
-from torchstress.runtime.adapters.fixed_batch import for_any_batch
-from torchstress.runtime.adapters.outputs import unwrap_output
+from torchstress.core.fixed_batch import for_any_batch
+from torchstress.core.outputs import unwrap_output
 
 KINDS = ("logit", "probability")
 _SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.special.expit, torch.ops.aten.sigmoid.default)
@@ -106,7 +106,7 @@ def kind_of_output(call: Callable[[Tensor], Tensor], x: Tensor) -> Literal["logi
             if last is not None and torch.equal(last.flatten(), values):
                 return kind  # type: ignore[return-value]
         noise = keys.normal(torch.arange(_TRIAL_ROWS, device=x.device), x.shape[1:]).to(x.dtype)
-        for wild in (-x, 30 * x, -30 * x, noise, 30 * noise):
+        for wild in (-x, 30 * x, -30 * x, noise, 30 * noise) if x.is_floating_point() else ():
             with suppress(RuntimeError, AssertionError, ValueError):  # it may check its input
                 values = torch.cat([values, call(wild).flatten()])
     low, high = (float(end) for end in values.nan_to_num(0.5, 0.5, 0.5).aminmax())

@@ -1,0 +1,140 @@
+"""What the clean outputs of each task give away about a faulty set-up."""
+
+from collections.abc import Callable, Mapping
+from functools import singledispatch
+
+import torch
+from torch import Tensor
+
+from torchstress.core import checks
+from torchstress.core.findings import Finding
+from torchstress.core.text import percent
+from torchstress.tasks.base import Task
+from torchstress.tasks.chance import FEWEST_SAMPLES, chance_findings
+from torchstress.tasks.classification import Classification
+from torchstress.tasks.detection.boxes import LABEL, SCORE, are_objects
+from torchstress.tasks.detection.task import Detection
+from torchstress.tasks.embedding import TIE, Embedding
+from torchstress.tasks.goals import SoftLabels
+from torchstress.tasks.probabilities import probability_form
+from torchstress.tasks.segmentation import Segmentation
+
+
+def comparable(task: Task) -> Callable[[Tensor], Tensor] | None:
+    """Where rounding can reorder the outputs, a function to values that it moves only a little."""
+    return (lambda outputs: outputs[:, 0, :, SCORE].sort(1).values) if isinstance(task, Detection) else None
+
+
+def logit_function(task: Task, outputs: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """Where the model ends in a softmax or the like, a function that undoes it for a gradient search."""
+    if isinstance(task, Segmentation) and outputs.shape[1] > 1:
+        outputs = outputs[:4, :, ::4, ::4].movedim(1, -1).flatten(0, 2)
+    elif not isinstance(task, Classification):
+        return None
+    form = probability_form(outputs)
+    return None if form is None else form.to_logits
+
+
+def output_findings(task: Task, outputs: Tensor) -> list[Finding]:
+    """Whether a classifier's outputs are probabilities, or saturated logits."""
+    if not isinstance(task, Classification):
+        return []
+    if (form := probability_form(outputs)) is None:
+        return _saturation(outputs)
+    evidence = (
+        f"The outputs {form.evidence}, so they are probabilities, not logits; "
+        "confidence and loss are distorted and gradients can vanish."
+    )
+    return [Finding("probabilities", evidence, form.mend)]
+
+
+def _saturation(logits: Tensor) -> list[Finding]:
+    least, most = checks.extremes(logits)
+    if most - least <= 80:
+        return []
+    top = logits.float().topk(2, dim=1).values
+    gap = float((top[:, 0] - top[:, 1]).median())
+    # Beyond a gap of about 88 the runner-up's float32 probability, and so its gradient, underflows.
+    # A few rows may all be outliers, so they must show much more.
+    if not (80 if len(logits) >= 8 else 400) < gap < torch.inf:
+        return []
+    evidence = (
+        f"The median gap between the top two logits is {gap:.0f}, so the softmax is saturated and "
+        "attacks on plain cross-entropy see no gradient."
+    )
+    return [Finding("saturated-logits", evidence, f"Divide the logits by about {gap / 5:.0f}; no prediction changes.")]
+
+
+def guessing_findings(task: Task, outputs: Tensor, y: Tensor) -> list[Finding]:
+    """`accuracy_findings` from the clean outputs. Too few samples of a classifier are not even scored."""
+    if len(y) < FEWEST_SAMPLES and isinstance(task, Classification):
+        return []
+    return accuracy_findings(task, task.statistics(outputs, y.to(outputs.device)), y)
+
+
+@singledispatch
+def accuracy_findings(task: Task, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
+    """Signs such as chance-level accuracy, in the `statistics` and the kept targets of all clean samples."""
+    return []
+
+
+@accuracy_findings.register
+def _of_classes(task: Classification, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
+    return chance_findings(statistics["prediction"], y.argmax(1) if isinstance(task, SoftLabels) else y)
+
+
+@accuracy_findings.register
+def _of_embeddings(task: Embedding, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
+    if (tied := int((statistics["loss"] > -TIE).sum())) <= len(y) / 2:
+        return []
+    evidence = f"{tied:,} of {len(y):,} clean samples have the same embedding as another, so recall says little."
+    return [Finding("constant-prediction", evidence, "Check the weights and the normalisation, or remove copies.")]
+
+
+@accuracy_findings.register
+def _of_pixels(task: Segmentation, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
+    right, predicted, labelled = statistics["pixels"].cpu().sum(0, dtype=torch.float64)
+    present = labelled > 0
+    if len(y) < FEWEST_SAMPLES:
+        return []
+    if int(present.sum()) < 2:
+        evidence = f"The scored pixels have {int(present.sum())} classes, so no class can be taken for another."
+        return [Finding("chance-level", evidence, f"If {task.ignore} marks the objects, renumber it to 1.")]
+    recall, chance = float((right / labelled)[present].mean()), 1 / int(present.sum())
+    if recall > chance + 0.05 * (1 - chance):
+        return []
+    evidence = (
+        f"Averaged over the classes, the model finds {percent(recall)} of their pixels on clean images, and "
+        f"guessing finds {percent(chance)}. It predicts {int((predicted > 0).sum())} classes."
+    )
+    mend = "Check the weights, the normalisation, and that the masks number the classes as the model does."
+    return [Finding("chance-level", evidence, mend)]
+
+
+@accuracy_findings.register
+def _of_objects(task: Detection, statistics: Mapping[str, Tensor], y: Tensor) -> list[Finding]:
+    if evidence := other_classes(statistics["object_seen_as"], y):
+        return [Finding("class-ids", evidence, "Number the targets' classes as the model does.")]
+    n_objects = int(are_objects(y).sum())
+    if n_objects < FEWEST_SAMPLES or (ap50 := task.metric("ap50", statistics, y)) >= 0.02:
+        return []
+    mend = (
+        "Unless it is still early in training, check that the weights were loaded, that it takes images in [0, 1], "
+        "and that all boxes are (left, top, right, bottom) in the pixels of those images."
+    )
+    return [Finding("chance-level", f"On {n_objects:,} clean objects the model's AP50 is {percent(ap50)}.", mend)]
+
+
+def other_classes(seen_as: Tensor, y: Tensor) -> str:
+    """The evidence, if a detector finds the objects but has other numbers for most of their classes."""
+    located = seen_as >= 0
+    own, seen = y[..., LABEL][located].long(), seen_as[located].long()
+    usual = {label: int(seen[own == label].mode().values) for label in own.unique().tolist()}
+    other = [f"{label} as {answer}" for label, answer in usual.items() if answer != label]
+    # A weak model confuses classes too, but not each with one of its own.
+    if len(own) < FEWEST_SAMPLES or 2 * len(other) <= len(usual) or len(set(usual.values())) < 0.8 * len(usual):
+        return ""
+    return (
+        f"The model finds {len(own):,} objects, but takes {len(other)} of their {len(usual)} classes for others: "
+        f"{', '.join(other[:3])}."
+    )

@@ -1,0 +1,37 @@
+"""How a task's metrics get their intervals and paired tests."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torchstress.tasks.base import SummedTask, Task
+from torchstress.tasks.detection.task import Detection
+from torchstress.tasks.embedding import Embedding
+from torchstress.tasks.multilabel import MultiLabel
+
+
+def verdict_metric(task: Task) -> str:
+    """The metric that is the fraction of `correct` samples. It gets Wilson's interval and McNemar's test."""
+    return "recall_at_1" if isinstance(task, Embedding) else "accuracy"
+
+
+def resampled_metrics(task: Task) -> tuple[str, ...]:
+    """The metrics that get a bootstrap over the samples: all where that is cheap, and else the leading one."""
+    if isinstance(task, SummedTask | MultiLabel):
+        return task.metrics
+    return () if task.metrics[0] == "accuracy" else task.metrics[:1]
+
+
+def resamples(task: Task) -> int:
+    """The draws of the bootstrap. An average precision is dear, and gets fewer."""
+    return 200 if isinstance(task, MultiLabel | Detection) else 500
+
+
+def resampled(task: Task, name: str, statistics: Mapping[str, Tensor], y: Tensor, counts: Tensor) -> Tensor:
+    """A metric for each draw, in which each sample stands `counts` `[draws, N]` times."""
+    if hasattr(task, "resampled"):
+        return task.resampled(name, statistics, y, counts)
+    draws = (torch.repeat_interleave(row) for row in counts)
+    values = [task.metric(name, {key: kept[rows] for key, kept in statistics.items()}, y[rows]) for rows in draws]
+    return torch.tensor(values, dtype=torch.float64)
