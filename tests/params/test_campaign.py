@@ -176,8 +176,8 @@ def test_a_bad_answer_is_refused(evaluate, batched, message):
 
 def test_saving_loses_nothing_and_the_page_has_every_stage(report, tmp_path):
     loaded = ts.load(report.save(tmp_path))
-    assert isinstance(loaded, params.StructuralFuzzReport)
-    assert loaded.summary() == report.summary()
+    assert isinstance(loaded, type(report))
+    assert str(loaded) == str(report)
     assert loaded.adversarial_results == report.adversarial_results
     assert loaded.to_dataframe()["mae"].tolist() == [result.mae for result in report.subset_results]
     page = loaded.report(tmp_path / "campaign.html").read_text()
@@ -207,3 +207,11 @@ def test_a_numpy_seed_is_a_seed(tmp_path):
         params.run_campaign(NAMES, MIXING.batched, batched=True, seed=seed, **QUICK) for seed in (3, np.int64(3))
     )
     assert ts.load(from_numpy.save(tmp_path)).rows() == plain.rows()
+
+
+def test_a_misspelt_option_is_named():
+    for stage in (params.run_campaign, params.enumerate_subsets):
+        with pytest.raises(ts.InputError, match="Unknown option 'n_gird'\\. Did you mean 'n_grid'"):
+            stage(["a"], sum, n_gird=3)
+    with pytest.raises(ts.InputError, match="Did you mean 'batched'"):
+        params.sensitivity_profile([1.0], ["a"], sum, batchd=True)

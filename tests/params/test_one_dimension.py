@@ -94,7 +94,7 @@ def test_composition_finds_dimensions_that_help_only_together():
     )
     assert result.order_names == ["Size", "Process", "Complexity", "Halstead", "OO"]
     assert result.mae_sequence == [9, 7, 7, 2, 2.5]
-    assert [int((values < 1e6).sum()) for values in result.param_sequence] == [1, 2, 3, 4, 5]
+    assert [int((values < 1e6).sum()) for values in result.arrays["params"]] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

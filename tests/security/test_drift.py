@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import torchstress as ts
 from tests.support.tables import dated_table
-from torchstress.security import aut, evaluate_drift
+from torchstress.security import evaluate_drift
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 X, Y, DATES = dated_table()
@@ -18,13 +16,6 @@ X, Y, DATES = dated_table()
 
 def drift(x=X, y=Y, time=DATES, **options):
     return evaluate_drift(LogisticRegression(), x, y, time, **{"split": "2022-01-01", **options})
-
-
-def test_aut_by_hand():
-    assert aut([0.9, 0.7, 0.2, 0.4]) == pytest.approx((0.8 + 0.45 + 0.3) / 3)
-    for values in ([], [0.5], [0.5, math.nan]):
-        with pytest.raises(ts.InputError):
-            aut(values)
 
 
 def test_scores_equal_scikit_learns_and_a_random_split_flatters():
@@ -35,7 +26,7 @@ def test_scores_equal_scikit_learns_and_a_random_split_flatters():
     for metric, score in (("precision", precision_score), ("recall", recall_score), ("f1", f1_score)):
         expected = [score(Y[rows], model.predict(X[rows]), zero_division=np.nan) for rows in quarters]
         assert list(result.scores(metric).values()) == pytest.approx(expected, nan_ok=True)
-    assert result.aut == pytest.approx(aut(expected))
+    assert result.aut == pytest.approx(np.trapezoid(expected) / 3)
     assert result.gap > 0.15
     assert result.constraints == {"C1": True, "C2": True, "C3": True}
     assert result.findings == ()

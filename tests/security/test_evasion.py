@@ -21,6 +21,7 @@ from tests.support.tables import (
     url_features,
 )
 from torchstress.security import Constraints, ProblemSpace, evaluate_evasion
+from torchstress.security.problem_space import extracted
 
 
 def threshold(rows):
@@ -158,7 +159,7 @@ def test_the_problem_space_finds_the_shortest_valid_evasions(access):
     for url, steps in zip(URLS[:2], result.samples()["manipulations"], strict=False):
         changed = SPACE.replay(url, steps)
         assert stays_on_the_domain(changed)
-        assert url_detector(SPACE.table([changed]))[0] < 0
+        assert url_detector(extracted(SPACE, [changed]))[0] < 0
     assert "problem space" in result.statement()["Space"]
 
 

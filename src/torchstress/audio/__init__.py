@@ -2,9 +2,8 @@
 
 from torchstress.audio.coda import CODA_FEATURE_WEIGHTS, CodaSemanticDistance
 from torchstress.audio.dri import DecoderRobustnessIndex
-from torchstress.audio.dri_result import DRIResult, TransformResult
 from torchstress.audio.suite import AcousticTransform, make_acoustic_transform_suite
-from torchstress.core.distances.label_distances import EditDistance, HierarchyDistance, TableDistance
+from torchstress.core.distances.label_distances import EditDistance
 from torchstress.loading.audio import load_audio
 from torchstress.threats.norms import SNR
 from torchstress.transforms.chain import TransformChain
@@ -21,19 +20,15 @@ __all__ = [
     "AmplitudeScale",
     "ClickDropout",
     "CodaSemanticDistance",
-    "DRIResult",
     "DecoderRobustnessIndex",
     "DopplerShift",
     "EditDistance",
-    "HierarchyDistance",
     "MultipathEcho",
     "PinkNoise",
     "SpectralMask",
-    "TableDistance",
     "TimeShift",
     "TimeStretch",
     "TransformChain",
-    "TransformResult",
     "WaveformTransform",
     "load_audio",
     "make_acoustic_transform_suite",

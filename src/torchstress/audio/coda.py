@@ -1,12 +1,13 @@
 """The semantic distance between sperm whale coda types."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from torchstress.core.checks import as_number
 from torchstress.core.distances.label_distances import AnswerDistance
 from torchstress.core.errors import InputError
+from torchstress.core.findings import Finding
 
 CODA_FEATURE_WEIGHTS: Mapping[str, float] = MappingProxyType(
     {"rhythm": 1.0, "tempo": 0.7, "rubato": 0.4, "ornamentation": 0.2}
@@ -46,20 +47,17 @@ class CodaSemanticDistance(AnswerDistance):
             raise InputError(f"None of the features {sorted(described)} has a weight. Pass feature_weights for them.")
         self._features = self._by_answer(list(self.coda_features.items()))
 
-    def describes(self, answer: object) -> bool:
-        """Look up an answer.
-
-        Args:
-            answer: A decoder's answer.
-
-        Returns:
-            Whether `coda_features` lists it.
-        """
-        return self.canonical(answer) in self._features
-
     def between(self, first: str, second: str) -> float:
         if first not in self._features or second not in self._features:
             return _UNDESCRIBED
         one, other = self._features[first], self._features[second]
         differing = sum(weight for name, weight in self.weights.items() if one.get(name) != other.get(name))
         return 0.5 + 0.5 * differing / sum(self.weights.values())
+
+
+def undescribed(distance: CodaSemanticDistance, answers: Iterable[str]) -> list[Finding]:
+    strays = sorted({answer for answer in answers if distance.canonical(answer) not in distance._features})
+    if not (distance.coda_features and strays):
+        return []
+    evidence = f"coda_features lacks the answers {strays[:5]}, so any change from them counts 0.75."
+    return [Finding("undescribed-answers", evidence, "Describe them, or pass class_names if the model returns scores.")]

@@ -1,21 +1,21 @@
 """`DecoderRobustnessIndex`: a structure probe of an audio decoder, summed up in one number."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from torchstress.audio.coda import CodaSemanticDistance
+from torchstress.audio.coda import CodaSemanticDistance, undescribed
 from torchstress.audio.dri_result import DRIResult, TransformResult
 from torchstress.audio.inputs import Classifier, as_model
 from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding, warn
 from torchstress.runtime.placement import CPU, model_device
+from torchstress.runtime.study import Options, RunOptions
 from torchstress.studies.structure.observer import as_distance
-from torchstress.studies.structure.probe import SCAN_POINTS, StructureProbe, even_levels
+from torchstress.studies.structure.probe import SCAN_POINTS, StructureProbe, even_levels, random_chains
 from torchstress.studies.structure.result import ProbeResult
 from torchstress.transforms.base import Transform
 from torchstress.transforms.catalog import named_transforms
@@ -44,9 +44,7 @@ class DecoderRobustnessIndex:
         semantic_distance: Any distance of `StructureProbe`. By default `CodaSemanticDistance()`, by which any change
             counts 0.75.
         class_names: The names of a decoder's class indices, or of the columns of its scores.
-        batch_size: Samples per model call. By default as many as fit.
-        device: Where to run. By default a GPU, if there is one.
-        seed: Decides the transforms' noise and the chains.
+        **options: `RunOptions` for all its measurements. The `seed` also decides the chains.
 
     Examples:
         >>> loud = lambda x: (x.abs().amax(1) > 1).long()
@@ -62,13 +60,12 @@ class DecoderRobustnessIndex:
         semantic_distance: Any = None,
         *,
         class_names: Sequence[str] | None = None,
-        batch_size: int | None = None,
-        device: str | torch.device | None = None,
-        seed: int = 0,
+        **options: Unpack[RunOptions],
     ) -> None:
         self._transforms = _named(list(STANDARD) if transforms is None else transforms)
         self.semantic_distance = as_distance(CodaSemanticDistance() if semantic_distance is None else semantic_distance)
-        self.class_names, self.batch_size, self.device, self.seed = class_names, batch_size, device, seed
+        self.class_names, self.options = class_names, options
+        Options.of(options)  # a bad one is refused now
 
     @property
     def transforms(self) -> list[Transform]:
@@ -89,9 +86,7 @@ class DecoderRobustnessIndex:
         thresholds: bool = True,
         tolerance: float = 0.01,
         n_points: int = SCAN_POINTS,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
-        distributed: bool | None = None,
-        verbose: bool = False,
+        **options: Unpack[RunOptions],
     ) -> DRIResult:
         """Sweep each transform, run random chains, find every clip's thresholds, and compute the index.
 
@@ -109,9 +104,7 @@ class DecoderRobustnessIndex:
                 not depend on it.
             tolerance: The width in intensity to which a threshold is bisected.
             n_points: How many even intensities from 0 to 1 are scanned.
-            checkpoint_dir: A folder for finished shards, from which an interrupted run resumes.
-            distributed: Whether to share the work with the other processes. By default, only under `torchrun`.
-            verbose: Whether to show progress.
+            **options: `RunOptions`, which replace the index's own.
 
         Returns:
             The index with its interval, and the figures for each transform and chain.
@@ -124,23 +117,16 @@ class DecoderRobustnessIndex:
         if not any(levels):
             raise InputError("The only intensity is 0, where every decoder is perfect. Give one above 0.")
         clips, model = as_clips(signals, lengths), as_model(decoder, sr, self.class_names)
-        probe = self._probe(
-            model, self._transforms, sr, sorted({*levels, *(even_levels(n_points) if thresholds else ())})
-        )
-        chains = probe.random_chains(n_chains, max_length=chain_max_length, intensities=[a for a in levels if a])
+        scanned, options = sorted({*levels, *(even_levels(n_points) if thresholds else ())}), self.options | options
+        probe = self._probe(model, self._transforms, sr, scanned, options)
+        drawn = random_chains(probe, n_chains, Options.of(options).seed, chain_max_length, [a for a in levels if a])
+        chains = [chain for chain in drawn if len(chain.steps) > 1]  # one step alone is already in the sweep
         scan = probe.scan(
-            model,
-            clips,
-            labels,
-            chains=[chain for chain in chains if len(chain.steps) > 1],  # one step alone is already in the sweep
-            thresholds=thresholds,
-            tolerance=tolerance,
-            n_points=n_points,
-            checkpoint_dir=checkpoint_dir,
-            distributed=distributed,
-            verbose=verbose,
+            model, clips, labels, chains=chains, thresholds=thresholds, tolerance=tolerance, n_points=n_points
         )
-        findings = [*assumed, *self._findings(clips, scan)]
+        findings = [*assumed, *_silence(clips)]
+        if isinstance(self.semantic_distance, CodaSemanticDistance):
+            findings += undescribed(self.semantic_distance, scan.metadata["answers"])
         warn(findings)
         return DRIResult(
             axes={"intensity": levels},
@@ -156,9 +142,8 @@ class DecoderRobustnessIndex:
         """Measure one transform at one intensity.
 
         Args:
-            decoder: An object with `classify(signal, sr)`, such a function, or a torch model from clips `[B, T]` or
-                `[B, C, T]` to scores, class indices or a list of strings.
-            signals: A list of clips `[T]` or `[C, T]` of any lengths, or a batch; floats or integer PCM.
+            decoder: As for `measure`.
+            signals: As for `measure`.
             sr: The clips' sample rate in hertz, which the transforms use.
             transform: A sound transform, or its name.
             intensity: From 0 to 1.
@@ -176,9 +161,8 @@ class DecoderRobustnessIndex:
         """Measure one transform at even intensities.
 
         Args:
-            decoder: An object with `classify(signal, sr)`, such a function, or a torch model from clips `[B, T]` or
-                `[B, C, T]` to scores, class indices or a list of strings.
-            signals: A list of clips `[T]` or `[C, T]` of any lengths, or a batch; floats or integer PCM.
+            decoder: As for `measure`.
+            signals: As for `measure`.
             sr: The clips' sample rate in hertz, which the transforms use.
             transform: A sound transform, or its name.
             n_points: How many even intensities from 0 to 1 are scanned.
@@ -193,9 +177,8 @@ class DecoderRobustnessIndex:
         """Measure each transform at intensity 1.
 
         Args:
-            decoder: An object with `classify(signal, sr)`, such a function, or a torch model from clips `[B, T]` or
-                `[B, C, T]` to scores, class indices or a list of strings.
-            signals: A list of clips `[T]` or `[C, T]` of any lengths, or a batch; floats or integer PCM.
+            decoder: As for `measure`.
+            signals: As for `measure`.
             sr: The clips' sample rate in hertz, which the transforms use.
 
         Returns:
@@ -217,8 +200,7 @@ class DecoderRobustnessIndex:
         """Find the lowest intensity that changes the answer for one clip.
 
         Args:
-            decoder: An object with `classify(signal, sr)`, such a function, or a torch model from clips `[B, T]` or
-                `[B, C, T]` to scores, class indices or a list of strings.
+            decoder: As for `measure`.
             signal: One clip `[T]` or `[C, T]`.
             sr: The clips' sample rate in hertz, which the transforms use.
             transform: A sound transform, or its name.
@@ -232,23 +214,20 @@ class DecoderRobustnessIndex:
         return float(self._scan(decoder, [signal], sr, [transform], [0.0], **search).thresholds)
 
     def _scan(
-        self, decoder: Any, signals: Any, sr: int, transforms: Any, levels: list[float], **options: Any
+        self, decoder: Any, signals: Any, sr: int, transforms: Any, levels: list[float], **search: Any
     ) -> ProbeResult:
         model = as_model(decoder, sr := as_sample_rate(sr), self.class_names)
-        return self._probe(model, _named(transforms), sr, levels).scan(model, as_clips(signals), **options)
+        return self._probe(model, _named(transforms), sr, levels, self.options).scan(model, as_clips(signals), **search)
 
-    def _probe(self, model: Any, transforms: Mapping[str, Transform], sr: int, levels: list[float]) -> StructureProbe:
-        # classify makes its own tensors, and would not find its weights on another device.
-        stays = self.device in (None, "auto") and isinstance(model, Classifier)
-        return StructureProbe(
-            {name: at_rate(transform, sr) for name, transform in transforms.items()},
-            distance=self.semantic_distance,
-            intensities=levels,
-            class_names=self.class_names,
-            batch_size=self.batch_size,
-            device=model_device(model) or CPU if stays else self.device,
-            seed=self.seed,
-        )
+    def _probe(
+        self, model: Any, transforms: Mapping[str, Transform], sr: int, levels: list[float], options: RunOptions
+    ) -> StructureProbe:
+        if options.get("device") in (None, "auto") and isinstance(model, Classifier):
+            # classify makes its own tensors, and would not find its weights on another device.
+            options = options | {"device": model_device(model) or CPU}
+        at_sr = {name: at_rate(transform, sr) for name, transform in transforms.items()}
+        distance, names = self.semantic_distance, self.class_names
+        return StructureProbe(at_sr, distance=distance, intensities=levels, class_names=names, **options)
 
     def _own_rate(self) -> int:
         rates = {part.sr for part in sound_parts(self.transforms)} or {DEFAULT_SAMPLE_RATE}
@@ -256,29 +235,15 @@ class DecoderRobustnessIndex:
             raise InputError(f"The transforms were built for the rates {sorted(rates)}. Pass the clips' sr.")
         return rates.pop()
 
-    def _findings(self, clips: Sequence[Tensor], scan: ProbeResult) -> list[Finding]:
-        found = []
-        if silent := [index for index, clip in enumerate(clips) if not any(torch.aminmax(clip))]:
-            found.append(
-                Finding(
-                    "silent-clips",
-                    f"{len(silent)} of {len(clips)} clips are all zeros (the first is clip {silent[0]}). The standard "
-                    "transforms leave silence as it is, so these clips lower the index.",
-                    "Remove them.",
-                )
-            )
-        distance = self.semantic_distance
-        if isinstance(distance, CodaSemanticDistance) and distance.coda_features:
-            strays = sorted({answer for answer in scan.metadata["answers"] if not distance.describes(answer)})
-            if strays:
-                found.append(
-                    Finding(
-                        "undescribed-answers",
-                        f"coda_features lacks the answers {strays[:5]}, so any change from them counts 0.75.",
-                        "Describe them, or pass class_names if the model returns scores.",
-                    )
-                )
-        return found
+
+def _silence(clips: Sequence[Tensor]) -> list[Finding]:
+    if not (silent := [index for index, clip in enumerate(clips) if not any(torch.aminmax(clip))]):
+        return []
+    evidence = (
+        f"{len(silent)} of {len(clips)} clips are all zeros (the first is clip {silent[0]}). The standard "
+        "transforms leave silence as it is, so these clips lower the index."
+    )
+    return [Finding("silent-clips", evidence, "Remove them.")]
 
 
 def _named(transforms: Any) -> dict[str, Transform]:

@@ -2,29 +2,22 @@
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchstress.core import stats
+from torchstress.core import stored
+from torchstress.core.rate import Rate
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Facts, Section, Table
-from torchstress.core.text import percent, percent_with_interval
+from torchstress.core.text import percent
 from torchstress.studies.index import Index, index_value, index_with_interval
 from torchstress.studies.structure.result import ProbeResult
 
 
 class TransformResult(NamedTuple):
-    """One transform at one intensity.
-
-    Args:
-        transform_name: The transform.
-        intensity: From 0 to 1.
-        omegas: For each clip, the distance between its clean and its transformed answer.
-        mean_omega: Their mean.
-        is_invariant: Whether the transform should leave the answer as it is.
-    """
+    """One transform at one intensity. `omegas` holds each clip's distance from its clean answer."""
 
     transform_name: str
     intensity: float
@@ -39,18 +32,13 @@ class DRIResult(Result):
     kind = "audio.dri"
     title = "Decoder Robustness Index"
 
-    @property
-    def probe(self) -> ProbeResult:
-        """The curves, profiles, per-clip thresholds, interactions and topology."""
-        return cast(ProbeResult, self.parts["probe"])
-
-    @property
-    def intensities(self) -> list[float]:
-        """The intensities that were asked for."""
-        return self.axes["intensity"]
-
     def _at_intensities(self, values: Tensor) -> Tensor:
         return values[:, [self.probe.intensities.index(level) for level in self.intensities]]
+
+    probe: ProbeResult = stored.part("probe")
+    """The curves, profiles, per-clip thresholds, interactions and topology."""
+    intensities: list[float] = stored.axis("intensity")
+    """The intensities that were asked for."""
 
     @property
     def omega(self) -> Tensor:
@@ -156,8 +144,7 @@ class DRIResult(Result):
         if not math.isnan(gap := self.probe.sensitivity_gap):
             facts["sensitivity gap"] = f"{gap:.3g}"
         if self.clean_accuracy is not None:
-            low, high = map(float, stats.wilson_interval(self.probe.arrays["clean_correct"]))
-            facts["clean accuracy"] = percent_with_interval(self.clean_accuracy, low, high)
+            facts["clean accuracy"] = Rate.of(self.probe.arrays["clean_correct"]).text()
         rows = [
             [name, *(f"{mean:.3f}" for mean in omega.mean(1).tolist()), f"{index_value(omega[self._above_zero]):.3f}"]
             for name, omega in zip(self.probe.transforms, self.omega, strict=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from torchstress.audio import DecoderRobustnessIndex, DRIResult, load_audio
+from torchstress.audio import DecoderRobustnessIndex, load_audio
+from torchstress.audio.dri_result import DRIResult
 from torchstress.cli import options, outputs
 from torchstress.core.errors import InputError
 from torchstress.loading.data import read_class_names
@@ -35,10 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--chains", type=int, default=50, metavar="N", help="random chains (default: 50)")
     group.add_argument("--no-thresholds", action="store_true", help="skip the search; the index is the same")
     group.add_argument("--distance", help="flip, edit, word_edit, l2, kl or file.py:factory (default: 0.75 a change)")
-    group.add_argument("--checkpoint-dir", metavar="DIR", help="store finished shards here, and resume from them")
-    group.add_argument("--quiet", action="store_true", help="no progress bar")
     group.add_argument("--fail-over", type=options.number, metavar="DRI", help="exit with 1 above this index")
-    options.add_run_options(parser)
+    options.add_run_options(parser, long=True)
     outputs.add_output_options(parser)
 
 
@@ -51,9 +50,7 @@ def run(args: argparse.Namespace) -> int:
         args.transforms and options.words(args.transforms),
         call_factory(args.distance) if ".py:" in (args.distance or "") else args.distance,
         class_names=None if args.classes is None else read_class_names(args.classes),
-        batch_size=args.batch_size,
-        device=args.device,
-        seed=args.seed,
+        **options.run_settings(args),
     )
     decoder = _decoder(models[0], args.weights)
     sound = load_audio(folders[0], args.sr, labels=args.labels, mono=not args.keep_channels, limit=args.limit)
@@ -65,8 +62,6 @@ def run(args: argparse.Namespace) -> int:
         intensities=args.intensities and options.numbers(args.intensities, "--intensities"),
         n_chains=args.chains,
         thresholds=not args.no_thresholds,
-        checkpoint_dir=args.checkpoint_dir,
-        verbose=not args.quiet,
     )
     result.provenance |= {"model": models[0], "data": folders[0]}
     outputs.finish(result, args)

@@ -75,7 +75,7 @@ def add_study_options(group: argparse._ActionsContainer) -> None:
     """Checkpoints, the budget and progress, for a command that runs on the driver."""
     group.add_argument("--checkpoint-dir", metavar="DIR", help="store finished shards here, and resume from them")
     group.add_argument("--shard-size", type=positive, metavar="N", help="samples or episodes per shard")
-    limit = "above this estimate, a run needs --confirm (default: {:g}; in rl and security, no limit)"
+    limit = "above this estimate, a run needs --confirm (default: {:g}; in dri, rl and security, no limit)"
     group.add_argument("--budget-hours", type=number, metavar="HOURS", help=limit.format(Budget.hours))
     group.add_argument("--budget-dollars", type=number, metavar="USD", help=limit.format(Budget.dollars))
     group.add_argument("--price-per-hour", type=number, metavar="USD", help="the price of one device")

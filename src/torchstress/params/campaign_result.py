@@ -1,8 +1,9 @@
 """All six stages of a campaign as one result."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
+from torchstress.core import stored
 from torchstress.core.result import Result
 from torchstress.core.sections import Bars, Curve, Curves, Section, Table
 from torchstress.core.text import number
@@ -22,10 +23,12 @@ class StructuralFuzzReport(Result):
     kind = "params.campaign"
     title = "Parameter campaign"
 
-    @property
-    def dim_names(self) -> list[str]:
-        """The name of each parameter."""
-        return self.axes["dimension"]
+    dim_names: list[str] = stored.axis("dimension")
+    """The name of each parameter."""
+    mri_result: ModelRobustnessIndex = stored.part("mri")
+    """The Model Robustness Index of the best setting."""
+    composition_result: CompositionResult = stored.part("composition")
+    """The order in which a greedy search adds the dimensions."""
 
     @property
     def subset_results(self) -> list[SubsetResult]:
@@ -55,23 +58,9 @@ class StructuralFuzzReport(Result):
         return ranked(self.dim_names, float(self.arrays["mae_with"]), self.arrays["mae_without"].tolist())
 
     @property
-    def mri_result(self) -> ModelRobustnessIndex:
-        """The Model Robustness Index of the best setting."""
-        return cast(ModelRobustnessIndex, self.parts["mri"])
-
-    @property
     def adversarial_results(self) -> list[AdversarialResult]:
         """For the active dimensions of `best`; a direction without a threshold has no entry."""
         return [AdversarialResult(**fields) for fields in self.metadata["thresholds"]]
-
-    @property
-    def composition_result(self) -> CompositionResult:
-        """The order in which a greedy search adds the dimensions."""
-        return cast(CompositionResult, self.parts["composition"])
-
-    def summary(self) -> str:
-        """The text that `print` shows."""
-        return str(self)
 
     def rows(self) -> list[dict[str, Any]]:
         return [

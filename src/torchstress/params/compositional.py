@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -12,16 +12,16 @@ from torchstress.core.provenance import provenance
 from torchstress.core.result import Result
 from torchstress.core.sections import Curve, Curves, Section, Table
 from torchstress.core.text import number
-from torchstress.params.evaluator import EvaluateFn, Evaluator
-from torchstress.params.inputs import INACTIVE, SEARCH_RANGE, SearchRange, as_dim
+from torchstress.params.evaluator import EvaluateFn
+from torchstress.params.inputs import SearchOptions, as_dim
 from torchstress.params.search import SubsetSearch, by_mae
-from torchstress.params.subsets import SEARCH_SEED
-
-__all__ = ["CompositionResult", "compositional_test"]
 
 
 class CompositionResult(Result):
-    """Step k has the first k + 1 dimensions of `order` active, with all of them optimised anew."""
+    """Step k has the first k + 1 dimensions of `order` active, with all of them optimised anew.
+
+    `arrays["params"]` holds the best parameters `[step, D]`.
+    """
 
     kind = "params.composition"
     title = "Greedy composition"
@@ -40,11 +40,6 @@ class CompositionResult(Result):
     def mae_sequence(self) -> list[float]:
         """The MAE after each addition."""
         return self.arrays["mae"].tolist()
-
-    @property
-    def param_sequence(self) -> list[np.ndarray]:
-        """The best parameters `[D]` after each addition."""
-        return list(self.arrays["params"].numpy().copy())
 
     def rows(self) -> list[dict[str, Any]]:
         maes = self.mae_sequence
@@ -108,15 +103,7 @@ def compositional_test(
     candidate_dims: Iterable[int | str] | None,
     dim_names: Sequence[str],
     evaluate_fn: EvaluateFn,
-    *,
-    inactive_value: float = INACTIVE,
-    n_grid: int = 20,
-    n_random: int = 5000,
-    search_range: SearchRange = SEARCH_RANGE,
-    seed: int = SEARCH_SEED,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    **options: Unpack[SearchOptions],
 ) -> CompositionResult:
     """Add dimensions one at a time, the most helpful first.
 
@@ -125,15 +112,7 @@ def compositional_test(
         candidate_dims: Those to add; None stands for all others.
         dim_names: One name for each of the D dimensions.
         evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        inactive_value: The value that switches a dimension off.
-        n_grid: The points per dimension of the logarithmic grid, for one or two dimensions.
-        n_random: The log-uniform draws, for three or more.
-        search_range: `(low, high)` for all dimensions, or a dict from some of them to theirs; the others keep
-            (0.01, 100). A best point at an end of its range raises the finding `optimum-on-edge`.
-        seed: The seed of the draws, and of the global generators while `evaluate_fn` runs.
-        batched: `evaluate_fn` takes `[vectors, D]`, and returns one value per vector in each place.
-        batch_size: The most vectors in one batched call; 512 by default.
-        device: Give `evaluate_fn` float64 tensors on this device, and not NumPy arrays.
+        **options: The `SearchOptions`.
 
     Returns:
         The order of the dimensions, and the MAE and the values after each step.
@@ -144,12 +123,12 @@ def compositional_test(
         >>> compositional_test(0, [1, 2], ["a", "b", "c"], evaluate, n_random=100).order_names
         ['a', 'c', 'b']
     """
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device, seed=seed) as evaluator:
-        search = SubsetSearch(dim_names, evaluator, inactive_value, n_grid, n_random, search_range)
+    search = SubsetSearch(dim_names, evaluate_fn, options)
+    with search.evaluator as evaluator:
         result = compose(search, *greedy_plan(start_dim, candidate_dims, search.names))
         steps = [search.optimize([result.order[: step + 1]])[0] for step in range(len(result.order))]
         result.findings = tuple(search.findings(min(steps, key=by_mae)))
     result.metadata = search.settings
-    result.provenance = provenance(evaluator.engine.device, seed=seed, evaluations=evaluator.count)
+    result.provenance = provenance(evaluator.engine.device, seed=evaluator.engine.seed, evaluations=evaluator.count)
     warn(result.findings)
     return result

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
+from torchstress.params.inputs import CallOptions, check_options
 from torchstress.runtime.engine import Engine
 
 EvaluateFn = Callable[[Any], Any]
@@ -21,7 +22,7 @@ _BATCH_SIZE = 512
 
 
 @dataclass(frozen=True)
-class Scores:
+class Errors:
     """`mae` is `[M]`, and so is the error of each target, which is NaN where `evaluate_fn` left it out."""
 
     mae: np.ndarray
@@ -34,21 +35,15 @@ class Scores:
 class Evaluator:
     """Use it as a context: inside, the global generators are seeded, and afterwards they are as they were."""
 
-    def __init__(
-        self,
-        evaluate_fn: EvaluateFn,
-        *,
-        batched: bool = False,
-        batch_size: int | None = None,
-        device: str | torch.device | None = None,
-        seed: int = 0,
-    ) -> None:
+    def __init__(self, evaluate_fn: EvaluateFn, options: CallOptions, seed: int = 0) -> None:
+        check_options(options, CallOptions.__optional_keys__)
         if not callable(evaluate_fn):
             raise InputError(
                 f"evaluate_fn is a {type(evaluate_fn).__name__}, which cannot be called. "
                 "Give a function from parameters to (mae, errors_by_target), and check the order of the arguments."
             )
-        self._function, self._batched = evaluate_fn, batched
+        device, batch_size = options.get("device"), options.get("batch_size")
+        self._function, self._batched = evaluate_fn, options.get("batched", False)
         self._wants_tensors = device is not None or isinstance(evaluate_fn, nn.Module)
         self._grad = torch.is_grad_enabled()  # the function may well train a model
         self._stack = ExitStack()
@@ -72,8 +67,8 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def __call__(self, vectors: np.ndarray) -> Scores:
-        chunks: dict[int, Scores] = {}  # by first row, so that a retry after running out of memory overwrites
+    def __call__(self, vectors: np.ndarray) -> Errors:
+        chunks: dict[int, Errors] = {}  # by first row, so that a retry after running out of memory overwrites
 
         def compute(rows: slice) -> Tensor:
             chunk = chunks[rows.start] = self._together(vectors[rows]) if self._batched else self._singly(vectors[rows])
@@ -85,10 +80,10 @@ class Evaluator:
             for target, values in chunk.errors.items():
                 errors[target][start : start + len(values)] = values
         self.count += len(vectors)
-        return Scores(mae, errors)
+        return Errors(mae, errors)
 
-    def around(self, params: np.ndarray, variants: np.ndarray) -> tuple[Scores, Scores]:
-        """The scores of `params` and of its variants. `params` is scored twice, to see whether it repeats."""
+    def around(self, params: np.ndarray, variants: np.ndarray) -> tuple[Errors, Errors]:
+        """The errors of `params` and of its variants. `params` is scored twice, to see whether it repeats."""
         base = self(params[None])
         if not np.isfinite(base.mae[0]):
             raise InputError(
@@ -110,7 +105,7 @@ class Evaluator:
         # A batch can round differently from a single row, but a vector that did not move has not changed.
         unmoved = (variants == params).all(1) & same[1:]
         mae = np.where(unmoved, base.mae[0], both.mae[1:])
-        return base, Scores(mae, {target: values[1:] for target, values in both.errors.items()})
+        return base, Errors(mae, {target: values[1:] for target, values in both.errors.items()})
 
     def _call(self, values: np.ndarray) -> tuple[Any, Mapping[Any, Any]]:
         given: Any = values.copy()  # the function may write to its argument
@@ -124,18 +119,18 @@ class Evaluator:
             raise InputError(f"evaluate_fn returned ({kinds}). Return (mae, {{target: error}}), or the MAE alone.")
         return answer[0], {} if answer[1] is None else dict(answer[1])
 
-    def _singly(self, vectors: np.ndarray) -> Scores:
+    def _singly(self, vectors: np.ndarray) -> Errors:
         maes, errors = [], []
         for vector in vectors:
             mae, by_target = self._call(vector)
             maes.append(_number(mae, "MAE"))
             errors.append({str(target): _number(value, "error") for target, value in by_target.items()})
         columns = {target: np.array([row.get(target, np.nan) for row in errors]) for target in _targets(errors)}
-        return Scores(np.array(maes), columns)
+        return Errors(np.array(maes), columns)
 
-    def _together(self, vectors: np.ndarray) -> Scores:
+    def _together(self, vectors: np.ndarray) -> Errors:
         mae, errors = self._call(vectors)
-        return Scores(
+        return Errors(
             _column(mae, len(vectors), "MAE"),
             {str(target): _column(values, len(vectors), f"error of {target!r}") for target, values in errors.items()},
         )

@@ -1,19 +1,64 @@
-"""Checks of dimension names, indices and parameter vectors."""
+"""The options that the stages share, and checks of dimension names, indices and parameter vectors."""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+import torch
 
 from torchstress.core.checks import as_tensor
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding
 
 INACTIVE = 1e6
+SEARCH_SEED = 42
+"""With this seed the search tries the very points that structural-fuzzing does, so that figures carry over."""
 SEARCH_RANGE = (0.01, 100.0)
 SearchRange = Sequence[float] | Mapping[Any, Sequence[float]]
 """`(low, high)` for all dimensions, or a dict from some of them to theirs."""
+
+
+class CallOptions(TypedDict, total=False):
+    """How `evaluate_fn` is called. Every stage takes these keyword arguments.
+
+    Args:
+        batched: Whether it takes `[B, D]`, and returns `[B]` for each number.
+        batch_size: The most vectors in one batched call. By default 512.
+        device: Give it float64 tensors on this device. By default it gets NumPy arrays.
+    """
+
+    batched: bool
+    batch_size: int | None
+    device: str | torch.device | None
+
+
+class SearchOptions(CallOptions, total=False):
+    """The keyword arguments of the stages that search subsets, beside `CallOptions`.
+
+    Args:
+        inactive_value: The value that switches a dimension off. By default 1e6.
+        n_grid: The points per dimension of the logarithmic grid, for one or two dimensions. By default 20.
+        n_random: The log-uniform draws, for three or more. By default 5,000.
+        search_range: `(low, high)` for all dimensions, or a dict from some of them to theirs; the others keep
+            (0.01, 100). A best point at an end of its range raises the finding `optimum-on-edge`.
+        seed: The seed of the draws, and of the global generators while `evaluate_fn` runs. By default 42.
+    """
+
+    inactive_value: float
+    n_grid: int
+    n_random: int
+    search_range: SearchRange
+    seed: int
+
+
+def check_options(given: Iterable[str], known: Iterable[str]) -> None:
+    for name in set(given).difference(known):
+        raise unknown("option", name, sorted(known))
+
+
+def declared_in(kind: Any, options: Mapping[str, Any]) -> Any:
+    return {name: value for name, value in options.items() if name in kind.__optional_keys__}
 
 
 def as_names(dim_names: Iterable[str]) -> list[str]:

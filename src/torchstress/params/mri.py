@@ -104,7 +104,7 @@ def _mri_of_weights(
         with scaled(factors(*row.tolist()) if row[0] >= 0 else ()):
             return evaluate(model)
 
-    with Evaluator(evaluate_draw, seed=draws.seed) as evaluator:
+    with Evaluator(evaluate_draw, {}, draws.seed) as evaluator:
         unperturbed, rows = np.array([-1, -1]), np.array(list(np.ndindex(len(scales), draws.count)))
         base, scores = evaluator.around(unperturbed, rows)
     zeros = [group for group, weights in members.items() if not any(bool(w.any()) for w in weights.values())]
@@ -116,7 +116,7 @@ def _mri_of_weights(
         key = draws.key(torch.zeros(1, dtype=torch.long, device=engine.device))
         weights = members[group].items()
         factors = ((w, 3 * keys.normal(keys.fold(key.to(w.device), name), w.shape)[0]) for name, w in weights)
-        with scaled(factors), Evaluator(lambda _: evaluate(model), seed=draws.seed) as scrambled:
+        with scaled(factors), Evaluator(lambda _: evaluate(model), {}, draws.seed) as scrambled:
             return bool(scrambled(unperturbed[None]).mae[0] != base.mae[0])
 
     # One factor on a whole layer leaves a classifier's decisions as they are, which is no fault of the evaluation.
@@ -207,7 +207,9 @@ def compute_mri(
         vector = as_params(params, None if dim_names is None else as_names(dim_names))
         names = [f"params[{dim}]" for dim in range(len(vector))] if dim_names is None else as_names(dim_names)
         inactive = None if inactive_value is None else as_inactive(inactive_value)
-        with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device, seed=seed) as evaluator:
+        with Evaluator(
+            evaluate_fn, {"batched": batched, "batch_size": batch_size, "device": device}, seed
+        ) as evaluator:
             result = mri_of_vector(vector, names, evaluator, draws, inactive)
         result.findings = distinct([*evaluator.findings, *result.findings])
         result.provenance = provenance(evaluator.engine.device, seed=seed)

@@ -32,11 +32,6 @@ class ModelRobustnessIndex(Result):
         return self._omega(self.arrays["mae"])
 
     @property
-    def perturbation_errors(self) -> list[float]:
-        """`omega` as a list."""
-        return self.omega.tolist()
-
-    @property
     def n_perturbations(self) -> int:
         """The number of draws."""
         return len(self.arrays["mae"])

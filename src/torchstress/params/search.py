@@ -10,8 +10,9 @@ import numpy as np
 from torchstress.core.checks import as_count
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.params.evaluator import Evaluator
-from torchstress.params.inputs import SearchRange, as_inactive, as_names, as_ranges
+from torchstress.params import inputs
+from torchstress.params.evaluator import EvaluateFn, Evaluator
+from torchstress.params.inputs import INACTIVE, SEARCH_RANGE, SEARCH_SEED, CallOptions, SearchOptions
 
 Dims = tuple[int, ...]
 _MOST_VECTORS, _MOST_PER_SUBSET = 10**8, 10**6
@@ -19,15 +20,9 @@ _MOST_VECTORS, _MOST_PER_SUBSET = 10**8, 10**6
 
 @dataclass(frozen=True)
 class SubsetResult:
-    """The best point found with only some dimensions active.
+    """The best point found with only `dims` active: the whole vector `[D]`, its MAE, and its error by target.
 
-    Args:
-        dims: The indices of the active dimensions.
-        dim_names: Their names.
-        param_values: The whole vector `[D]`, with the inactive value in the other dimensions.
-        mae: Its MAE; NaN where no point had a finite one.
-        errors: Its error by target.
-        pareto_optimal: Whether the subset is on the Pareto frontier.
+    The MAE is NaN where no point had a finite one.
     """
 
     dims: tuple[int, ...]
@@ -50,20 +45,20 @@ def by_mae(result: SubsetResult) -> float:
 class SubsetSearch:
     """Optimises subsets, each only once, in whatever order its dimensions are given."""
 
-    def __init__(
-        self,
-        dim_names: Sequence[str],
-        evaluator: Evaluator,
-        inactive_value: float,
-        n_grid: int,
-        n_random: int,
-        search_range: SearchRange,
-    ) -> None:
-        self.names, self.evaluator, self.inactive = as_names(dim_names), evaluator, as_inactive(inactive_value)
-        self._n_grid, self._n_random = as_count(n_grid, "n_grid", 2), as_count(n_random, "n_random")
+    def __init__(self, dim_names: Sequence[str], evaluate_fn: EvaluateFn, options: SearchOptions) -> None:
+        inputs.check_options(options, SearchOptions.__optional_keys__)
+        self.evaluator = Evaluator(
+            evaluate_fn, inputs.declared_in(CallOptions, options), options.get("seed", SEARCH_SEED)
+        )
+        self.names, self.inactive = (
+            inputs.as_names(dim_names),
+            inputs.as_inactive(options.get("inactive_value", INACTIVE)),
+        )
+        self._n_grid = as_count(options.get("n_grid", 20), "n_grid", 2)
+        self._n_random = as_count(options.get("n_random", 5000), "n_random")
         if max(self._n_grid**2, self._n_random) > _MOST_PER_SUBSET:
             raise InputError(f"n_random and the square of n_grid are limited to {_MOST_PER_SUBSET:,}. Lower them.")
-        self._ranges = as_ranges(search_range, self.names)
+        self._ranges = inputs.as_ranges(options.get("search_range", SEARCH_RANGE), self.names)
         self._best: dict[Dims, SubsetResult] = {}
         self._tried = self._failed = 0
 

@@ -3,29 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
-import torch
 
 from torchstress.core.checks import as_count, as_number
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.params.evaluator import EvaluateFn, Evaluator
-from torchstress.params.inputs import INACTIVE, as_inactive, as_names, as_params, zero_findings
+from torchstress.params.inputs import INACTIVE, CallOptions, as_inactive, as_names, as_params, zero_findings
 
 
 @dataclass(frozen=True)
 class SensitivityResult:
-    """What switching one dimension off does.
-
-    Args:
-        dim: Its index.
-        dim_name: Its name.
-        mae_with: The MAE with it.
-        mae_without: The MAE without it.
-        delta_mae: The second minus the first.
-        importance_rank: 1 for the dimension that raises the MAE most. A NaN ranks above any number.
-    """
+    """What switching one dimension off does. Rank 1 raises the MAE most, and a NaN ranks above any number."""
 
     dim: int
     dim_name: str
@@ -63,9 +53,7 @@ def sensitivity_profile(
     evaluate_fn: EvaluateFn,
     *,
     inactive_value: float = INACTIVE,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    **options: Unpack[CallOptions],
 ) -> list[SensitivityResult]:
     """Switch off each dimension in turn.
 
@@ -74,15 +62,13 @@ def sensitivity_profile(
         dim_names: The name of each parameter.
         evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
         inactive_value: The value that switches a dimension off.
-        batched: Whether `evaluate_fn` takes `[B, D]`, and returns `[B]` for each number.
-        batch_size: The most vectors in one batched call. By default 512.
-        device: Give `evaluate_fn` float64 tensors on this device. By default it gets NumPy arrays.
+        **options: The `CallOptions`.
 
     Returns:
         One result per dimension, most important first.
     """
     names = as_names(dim_names)
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device) as evaluator:
+    with Evaluator(evaluate_fn, options) as evaluator:
         mae_with, mae_without = ablate(as_params(params, names), names, evaluator, as_inactive(inactive_value))
     warn(distinct(evaluator.findings))
     return ranked(names, mae_with, mae_without.tolist())
@@ -94,10 +80,7 @@ def probe_response_matrix(
     evaluate_fn: EvaluateFn,
     n_intensities: int = 11,
     scale: float = 2.0,
-    *,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    **options: Unpack[CallOptions],
 ) -> np.ndarray:
     """Multiply one parameter at a time by exp(intensity * scale). Nothing is clipped.
 
@@ -107,9 +90,7 @@ def probe_response_matrix(
         evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
         n_intensities: How many even intensities from 0 to 1.
         scale: The logarithm of the factor at intensity 1. A negative one shrinks the parameters.
-        batched: Whether `evaluate_fn` takes `[B, D]`, and returns `[B]` for each number.
-        batch_size: The most vectors in one batched call. By default 512.
-        device: Give `evaluate_fn` float64 tensors on this device. By default it gets NumPy arrays.
+        **options: The `CallOptions`.
 
     Returns:
         `[dimension, intensity]`: the absolute change in MAE.
@@ -123,7 +104,7 @@ def probe_response_matrix(
     params = as_params(params, names)
     steps = np.linspace(0, 1, as_count(n_intensities, "n_intensities", 2)) * as_number(scale, "scale", -100, 100)
     variants = params * np.exp(np.eye(len(names))[:, None, :] * steps[None, :, None])
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device) as evaluator:
+    with Evaluator(evaluate_fn, options) as evaluator:
         base, scores = evaluator.around(params, variants.reshape(-1, len(names)))
     matrix = np.abs(scores.mae - base.mae[0]).reshape(len(names), len(steps))
     warn(

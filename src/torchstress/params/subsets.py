@@ -3,17 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-
-import torch
+from typing import Unpack
 
 from torchstress.core.checks import as_number
 from torchstress.core.findings import warn
-from torchstress.params.evaluator import EvaluateFn, Evaluator
-from torchstress.params.inputs import INACTIVE, SEARCH_RANGE, SearchRange, as_dim
+from torchstress.params.evaluator import EvaluateFn
+from torchstress.params.inputs import SearchOptions, as_dim
 from torchstress.params.search import SubsetResult, SubsetSearch
 
-SEARCH_SEED = 42
-"""With this seed the search tries the very points that structural-fuzzing does, so that figures carry over."""
 PARETO_TOLERANCE = 0.01
 
 
@@ -44,15 +41,7 @@ def optimize_subset(
     active_dims: Iterable[int | str],
     dim_names: Sequence[str],
     evaluate_fn: EvaluateFn,
-    *,
-    inactive_value: float = INACTIVE,
-    n_grid: int = 20,
-    n_random: int = 5000,
-    search_range: SearchRange = SEARCH_RANGE,
-    seed: int = SEARCH_SEED,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    **options: Unpack[SearchOptions],
 ) -> SubsetResult:
     """Find the values with the lowest MAE while only some dimensions are active.
 
@@ -60,21 +49,13 @@ def optimize_subset(
         active_dims: The active dimensions, by name or index.
         dim_names: One name for each of the D dimensions.
         evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        inactive_value: The value that switches a dimension off.
-        n_grid: The points per dimension of the logarithmic grid, for one or two dimensions.
-        n_random: The log-uniform draws, for three or more.
-        search_range: `(low, high)` for all dimensions, or a dict from some of them to theirs; the others keep
-            (0.01, 100). A best point at an end of its range raises the finding `optimum-on-edge`.
-        seed: The seed of the draws, and of the global generators while `evaluate_fn` runs.
-        batched: `evaluate_fn` takes `[vectors, D]`, and returns one value per vector in each place.
-        batch_size: The most vectors in one batched call; 512 by default.
-        device: Give `evaluate_fn` float64 tensors on this device, and not NumPy arrays.
+        **options: The `SearchOptions`.
 
     Returns:
         The best point found.
     """
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device, seed=seed) as evaluator:
-        search = SubsetSearch(dim_names, evaluator, inactive_value, n_grid, n_random, search_range)
+    search = SubsetSearch(dim_names, evaluate_fn, options)
+    with search.evaluator:
         [result] = search.optimize([[as_dim(dim, search.names) for dim in active_dims]])
         search.refuse_if_all_failed()
         warn(search.findings(result))
@@ -82,18 +63,7 @@ def optimize_subset(
 
 
 def enumerate_subsets(
-    dim_names: Sequence[str],
-    evaluate_fn: EvaluateFn,
-    *,
-    max_dims: int = 4,
-    inactive_value: float = INACTIVE,
-    n_grid: int = 20,
-    n_random: int = 5000,
-    search_range: SearchRange = SEARCH_RANGE,
-    seed: int = SEARCH_SEED,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    dim_names: Sequence[str], evaluate_fn: EvaluateFn, *, max_dims: int = 4, **options: Unpack[SearchOptions]
 ) -> list[SubsetResult]:
     """Optimise every subset of up to `max_dims` dimensions.
 
@@ -101,15 +71,7 @@ def enumerate_subsets(
         dim_names: One name for each of the D dimensions.
         evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
         max_dims: The size of the largest subsets.
-        inactive_value: The value that switches a dimension off.
-        n_grid: The points per dimension of the logarithmic grid, for one or two dimensions.
-        n_random: The log-uniform draws, for three or more.
-        search_range: `(low, high)` for all dimensions, or a dict from some of them to theirs; the others keep
-            (0.01, 100). A best point at an end of its range raises the finding `optimum-on-edge`.
-        seed: The seed of the draws, and of the global generators while `evaluate_fn` runs.
-        batched: `evaluate_fn` takes `[vectors, D]`, and returns one value per vector in each place.
-        batch_size: The most vectors in one batched call; 512 by default.
-        device: Give `evaluate_fn` float64 tensors on this device, and not NumPy arrays.
+        **options: The `SearchOptions`.
 
     Returns:
         The best point of each subset, the lowest MAE first.
@@ -120,8 +82,8 @@ def enumerate_subsets(
         >>> enumerate_subsets(["noise", "signal"], evaluate)[0].dim_names
         ('signal',)
     """
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device, seed=seed) as evaluator:
-        search = SubsetSearch(dim_names, evaluator, inactive_value, n_grid, n_random, search_range)
+    search = SubsetSearch(dim_names, evaluate_fn, options)
+    with search.evaluator:
         results = search.enumerate(max_dims)
         warn(search.findings(results[0]))
     return with_frontier(results, PARETO_TOLERANCE)

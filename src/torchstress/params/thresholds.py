@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchstress.core.checks import as_count, as_number
 from torchstress.core.findings import Finding, distinct, warn
-from torchstress.params.evaluator import EvaluateFn, Evaluator, Scores
-from torchstress.params.inputs import as_dim, as_names, as_params
+from torchstress.params.evaluator import Errors, EvaluateFn, Evaluator
+from torchstress.params.inputs import CallOptions, as_dim, as_names, as_params
 from torchstress.studies.threshold import first_crossing
 
 DIRECTIONS = ("increase", "decrease")
@@ -25,16 +25,8 @@ _MAE = "MAE"
 class AdversarialResult:
     """The nearest value of one parameter at which a target's error moves by more than the tolerance.
 
-    Args:
-        dim: The parameter's index.
-        dim_name: Its name.
-        base_value: Its value at the start.
-        threshold_value: Its value at the threshold.
-        threshold_ratio: The second divided by the first; NaN for a start at zero.
-        target_flipped: The target whose error moved.
-        direction: "increase" or "decrease", of the magnitude: -2 increases to -4. A zero increases to positive values
-            and decreases to negative ones.
-        non_finite: Whether the error stopped being finite there.
+    `threshold_ratio` is NaN for a start at zero. `direction` is "increase" or "decrease", of the magnitude: -2
+    increases to -4, and a zero to positive values. `non_finite` says that the error stopped being finite there.
     """
 
     dim: int
@@ -47,7 +39,7 @@ class AdversarialResult:
     non_finite: bool = False
 
 
-def _watched(base: Scores, findings: list[Finding]) -> dict[str, float]:
+def _watched(base: Errors, findings: list[Finding]) -> dict[str, float]:
     errors = base.errors_at(0)
     if unusable := [target for target, error in errors.items() if not math.isfinite(error)]:
         findings.append(
@@ -119,9 +111,7 @@ def find_adversarial_threshold(
     *,
     tolerance: float = 0.5,
     n_steps: int = 50,
-    batched: bool = False,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
+    **options: Unpack[CallOptions],
 ) -> list[AdversarialResult]:
     """Scan one parameter up and down to a factor of 1,000, then bisect the first step at which an error moves.
 
@@ -132,9 +122,7 @@ def find_adversarial_threshold(
         evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
         tolerance: How far a target's error may move, in its own units.
         n_steps: Logarithmic steps in each direction.
-        batched: Whether `evaluate_fn` takes `[B, D]`, and returns `[B]` for each number.
-        batch_size: The most vectors in one batched call. By default 512.
-        device: Give `evaluate_fn` float64 tensors on this device. By default it gets NumPy arrays.
+        **options: The `CallOptions`.
 
     Returns:
         One result for each direction that has a threshold.
@@ -147,7 +135,7 @@ def find_adversarial_threshold(
     names = as_names(dim_names)
     params, dims = as_params(params, names), [as_dim(dim, names)]
     tolerance, n_steps = as_number(tolerance, "tolerance"), as_count(n_steps, "n_steps", 2)
-    with Evaluator(evaluate_fn, batched=batched, batch_size=batch_size, device=device) as evaluator:
+    with Evaluator(evaluate_fn, options) as evaluator:
         results = search_thresholds(params, dims, names, evaluator, tolerance, n_steps)
     warn(distinct(evaluator.findings))
     return results

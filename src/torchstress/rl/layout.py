@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from torchstress.core.errors import InputError, require, unknown
-from torchstress.rl.config.fields import Amount
 
 spaces = require("gymnasium.spaces", "rl")
 
 
-def per_component(value: Amount, shape: tuple[int, ...], name: str) -> np.ndarray:
+def per_component(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     array = np.asarray(value, dtype=np.float64)
     if array.ndim and array.size != np.prod(shape):
         raise InputError(f"{name} has {array.size} values for {np.prod(shape)} components. Give one, or one each.")

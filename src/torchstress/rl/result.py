@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats
+from torchstress.core import stats, stored
 from torchstress.core.errors import unknown
+from torchstress.core.rate import Rate
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Curve, Curves, Section, Table
-from torchstress.core.text import percent_with_interval
 
 _TAIL = 0.1
 _AXES = {
@@ -46,25 +46,16 @@ class PolicyResult(Result):
 
     kind = "rl.evaluation"
 
-    @property
-    def conditions(self) -> list[str]:
-        """The conditions' names."""
-        return self.axes["condition"]
-
-    @property
-    def seeds(self) -> Tensor:
-        """The reset seed of each episode."""
-        return self.arrays["seed"]
-
-    @property
-    def returns(self) -> Tensor:
-        """`[condition, episode]`: the sums of the rewards."""
-        return self.arrays["return"]
-
-    @property
-    def lengths(self) -> Tensor:
-        """`[condition, episode]`: the numbers of steps."""
-        return self.arrays["length"]
+    conditions: list[str] = stored.axis("condition")
+    """The conditions' names."""
+    seeds: Tensor = stored.array("seed")
+    """The reset seed of each episode."""
+    returns: Tensor = stored.array("return")
+    """`[condition, episode]`: the sums of the rewards."""
+    lengths: Tensor = stored.array("length")
+    """`[condition, episode]`: the numbers of steps."""
+    reference_returns: list[float] | None = stored.setting("reference_returns")
+    """The returns that score 0 and 100."""
 
     @property
     def mean_return(self) -> Tensor:
@@ -94,21 +85,14 @@ class PolicyResult(Result):
     @property
     def score(self) -> Tensor | None:
         """The normalised score of `mean_return`, not clipped; None for a task without reference returns."""
-        return self._scored(self.mean_return) if self.metadata.get("reference_returns") else None
+        return self._scored(self.mean_return) if self.reference_returns else None
 
     def _scored(self, returns: Tensor) -> Tensor:
         low, high = self.metadata["reference_returns"]
         return 100 * (returns - low) / (high - low)
 
     def summary(self, condition: str) -> dict[str, Any]:
-        """Give the figures of one condition.
-
-        Args:
-            condition: One of `conditions`.
-
-        Returns:
-            Its entry in `rows()`.
-        """
+        """The entry of one of `conditions` in `rows()`."""
         if condition not in self.conditions:
             raise unknown("condition", condition, self.conditions)
         return self.rows()[self.conditions.index(condition)]
@@ -199,15 +183,15 @@ class PolicyResult(Result):
             if "score" in row:
                 line.append(_with_interval(row, "score"))
             if self.metadata["reports_success"]:
-                line.append(percent_with_interval(*(row[f"success_rate{end}"] for end in ("", "_low", "_high"))))
+                line.append(Rate.of(self.arrays["success"][index]).text())
             lines.append(line)
         caption = (
             f"Reset seeds {int(self.seeds[0])} to {int(self.seeds[-1])} under every condition. "
             "Brackets hold 95% intervals; that of a change is paired by seed."
         )
-        if references := self.metadata.get("reference_returns"):
+        if self.reference_returns:
             columns.append("normalised score")
-            caption += " A return of {:g} scores 0, and one of {:g} scores 100.".format(*references)
+            caption += " A return of {:g} scores 0, and one of {:g} scores 100.".format(*self.reference_returns)
         blocks: list[Block] = [
             Curves(panels, _AXES.get(unit, unit), "mean return", caption="Bands are 95% intervals.")
             for unit, panels in self._panels().items()

@@ -2,25 +2,17 @@
 
 from torchstress.loading.tables import read_table
 from torchstress.security.detectors import activation_clustering, spectral_signatures
-from torchstress.security.drift import aut, evaluate_drift
-from torchstress.security.drift_result import DriftResult
+from torchstress.security.drift import evaluate_drift
 from torchstress.security.evasion import evaluate_evasion
-from torchstress.security.evasion_result import EvasionResult
 from torchstress.security.poisoning import evaluate_poisoning
-from torchstress.security.poisoning_result import PoisoningResult
 from torchstress.security.problem_space import ProblemSpace
-from torchstress.security.summary import SecurityResult, security_report
+from torchstress.security.summary import security_report
 from torchstress.tabular.constraints import Constraints
 
 __all__ = [
     "Constraints",
-    "DriftResult",
-    "EvasionResult",
-    "PoisoningResult",
     "ProblemSpace",
-    "SecurityResult",
     "activation_clustering",
-    "aut",
     "evaluate_drift",
     "evaluate_evasion",
     "evaluate_poisoning",

@@ -1,6 +1,5 @@
 """`evaluate_drift`: train on the past and test on what came next, as TESSERACT (Pendlebury et al., 2019) asks."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchstress.core import checks, keys, stats
+from torchstress.core import checks, keys
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import warn
 from torchstress.core.provenance import provenance
@@ -30,27 +29,6 @@ from torchstress.tabular.fitting import Trained, as_rows
 
 PERIODS = {"day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 _MAX_PERIODS = 1000
-
-
-def aut(values: Sequence[float] | Mapping[str, float] | Tensor) -> float:
-    """Area under time (Pendlebury et al., TESSERACT, 2019).
-
-    Args:
-        values: A metric for each of at least two consecutive periods of equal length.
-
-    Returns:
-        Its trapezoid mean.
-
-    Examples:
-        >>> aut([1.0, 0.5, 0.5])
-        0.625
-    """
-    scores = checks.as_tensor(list(values.values()) if isinstance(values, Mapping) else values, "the values").double()
-    if scores.ndim != 1 or len(scores) < 2:
-        raise InputError(f"AUT needs one value for each of at least 2 periods, but got shape {list(scores.shape)}.")
-    if not bool(scores.isfinite().all()):
-        raise InputError(f"Period {int((~scores.isfinite()).nonzero()[0])} has no score. Use longer periods.")
-    return float(stats.area_under_curve(range(len(scores)), scores))
 
 
 def evaluate_drift(
@@ -140,7 +118,7 @@ def evaluate_drift(
             "expected_positive_rate": expected_positive_rate
             and checks.as_number(expected_positive_rate, "expected_positive_rate", 0, 1),
         },
-        provenance=provenance(data_sha256=digest({"x": rows, "time": seconds}), seed=seed),
+        provenance=provenance(data_fingerprint=digest({"x": rows, "time": seconds}), seed=seed),
     )
     result.findings = result.doubts()
     warn(result.findings)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats
+from torchstress.core import stats, stored
 from torchstress.core.errors import unknown
 from torchstress.core.findings import Finding
+from torchstress.core.rate import Rate
 from torchstress.core.sections import Curve, Curves, Facts, Section, Table
 from torchstress.core.text import percent
 from torchstress.security.summary import SecurityResult
@@ -45,10 +46,10 @@ class DriftResult(SecurityResult):
 
     kind = "security.drift"
 
-    @property
-    def periods(self) -> list[str]:
-        """The names of the test periods, in order."""
-        return self.axes["period"]
+    periods: list[str] = stored.axis("period")
+    """The names of the test periods, in order."""
+    positive: int = stored.setting("positive")
+    """The index of the class that counts as a detection."""
 
     @property
     def marks(self) -> dict[str, str]:
@@ -63,14 +64,7 @@ class DriftResult(SecurityResult):
         return marks
 
     def scores(self, metric: str | None = None) -> dict[str, float]:
-        """Score each period.
-
-        Args:
-            metric: "f1", "precision", "recall" or "accuracy". By default that of the run.
-
-        Returns:
-            The metric by period; NaN where a class is absent.
-        """
+        """The run's metric by period, or "f1", "precision", "recall" or "accuracy"; NaN where a class is absent."""
         label, prediction, metric = self.arrays["label"], self.arrays["prediction"], metric and as_metric(metric)
         return {
             name: self._score(label[rows], prediction[rows], metric) if min(self._counts(rows)) else math.nan
@@ -111,11 +105,11 @@ class DriftResult(SecurityResult):
         return {name: self.arrays["period"] == at for at, name in enumerate(self.periods)}
 
     def _counts(self, rows: Tensor) -> tuple[int, int]:
-        positives = int((self.arrays["label"][rows] == self.metadata["positive"]).sum())
+        positives = int((self.arrays["label"][rows] == self.positive).sum())
         return int(rows.sum()) - positives, positives
 
     def _score(self, label: Tensor, prediction: Tensor, metric: str | None = None) -> float:
-        actual, flagged = label == self.metadata["positive"], prediction == self.metadata["positive"]
+        actual, flagged = label == self.positive, prediction == self.positive
         outcomes = {
             "precision": actual[flagged],
             "recall": flagged[actual],
@@ -131,19 +125,17 @@ class DriftResult(SecurityResult):
         return float(stats.area_under_curve(list(kept), heights)) if len(kept) > 1 else math.nan
 
     def _checks(self) -> dict[str, tuple[bool | None, str]]:
-        time, positive = self.arrays["time"], self.arrays["label"] == self.metadata["positive"]
+        time, positive = self.arrays["time"], self.arrays["label"] == self.positive
         late = int((self.arrays["train_time"] >= time.min()).sum())
         windows = {name: (time[rows], positive[rows]) for name, rows in self._period_rows().items() if rows.any()}
-        training = (self.arrays["train_time"], self.arrays["train_label"] == self.metadata["positive"])
+        training = (self.arrays["train_time"], self.arrays["train_label"] == self.positive)
         apart = [name for name, window in {"training": training, **windows}.items() if self._are_apart(*window)]
-        ratios = [float(stats.share(flags)) for _, flags in windows.values()]
+        rates = {name: Rate.of(flags) for name, (_, flags) in windows.items()}
+        ratios = [rate.value for rate in rates.values()]
         seen = f"Positives make up {percent(min(ratios))} to {percent(max(ratios))} of a period"
         ratio: tuple[bool | None, str] = (None, f"{seen}; no expected rate was given.")
         if (expected := self.metadata["expected_positive_rate"]) is not None:
-            bands = {name: stats.wilson_interval(flags) for name, (_, flags) in windows.items()}
-            off = [
-                name for name, (low, high) in bands.items() if not low - _RATIO_SLACK <= expected <= high + _RATIO_SLACK
-            ]
+            off = [name for name, r in rates.items() if not r.low - _RATIO_SLACK <= expected <= r.high + _RATIO_SLACK]
             far = f", which is ruled out for {', '.join(off)}" if off else ""
             ratio = (not off, f"{seen}; {percent(expected)} is expected{far}.")
         unmixed = f"A class is absent, or the classes' dates do not overlap, in {', '.join(apart)}."

@@ -1,10 +1,9 @@
 """`evaluate_evasion`: every attack that the model's access allows, and the worst case per sample."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -16,13 +15,12 @@ from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.records import Record, digest
 from torchstress.core.text import some
-from torchstress.runtime.cost import Budget
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.study import Options, RunOptions, Study
 from torchstress.security.ensemble import attack_rows, available_access, plan_attacks
 from torchstress.security.evasion_result import EvasionResult
-from torchstress.security.problem_space import NO_MANIPULATION, ProblemSpace, search_artefacts
+from torchstress.security.problem_space import NO_MANIPULATION, ProblemSpace, as_artefacts, extracted, search_artefacts
 from torchstress.security.white_box import cross_check
 from torchstress.tabular.adapter import Table, opened
 from torchstress.tabular.constraints import Constraints, as_constraints
@@ -57,17 +55,8 @@ def evaluate_evasion(
     n_samples: int | None = None,
     split: str | None = None,
     classes: Sequence[Any] | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    progress: bool = False,
     time_limit: float = 10.0,
-    device: str | torch.device | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    shard_size: int | None = None,
-    distributed: bool | None = None,
-    verbose: bool = False,
-    budget: Budget | None = None,
-    confirm: bool = False,
+    **options: Unpack[RunOptions],
 ) -> EvasionResult:
     """How much of a classifier's accuracy survives an attacker who may change each row by `eps`.
 
@@ -93,17 +82,8 @@ def evaluate_evasion(
         n_samples: How many random rows to attack. By default all.
         split: For the report: how the rows were kept from training.
         classes: The model's outputs in order, where neither it nor the labels name them.
-        batch_size: Rows per call to the model.
-        seed: Decides the rows chosen and the attacks' draws.
-        progress: The same as `verbose`.
         time_limit: The seconds that `exact` may give its solver, per sample and point of the curve.
-        device: Where a torch module runs. By default it stays where it is.
-        checkpoint_dir: Where finished shards are stored, so that an interrupted run resumes.
-        shard_size: Samples per shard.
-        distributed: Whether to share the shards among the ranks of torch.distributed. By default, if it is running.
-        verbose: Whether to show progress.
-        budget: Limits on the estimated time and cost.
-        confirm: Whether to run even beyond them.
+        **options: The `RunOptions`. Without a `device`, a torch module stays where it is.
 
     Returns:
         Each sample's verdict and smallest known perturbation, and the curve of robust accuracy against eps.
@@ -116,24 +96,15 @@ def evaluate_evasion(
         >>> evaluate_evasion(detector, rows, labels, eps=1, max_queries=500).status.tolist()
         ['robust', 'broken', 'robust']
     """
-    options = Options(
-        device=device,
-        seed=seed,
-        batch_size=batch_size,
-        checkpoint_dir=checkpoint_dir,
-        shard_size=shard_size,
-        distributed=distributed,
-        verbose=verbose or progress,
-        budget=budget,
-        confirm=confirm,
-    )
+    run = Options.of(options)
+    seed = run.seed
     max_queries, norm = checks.as_count(max_queries, "max_queries"), as_norm(norm)
     constraints = _with_shortcuts(as_constraints(constraints), units, bounds)
     if space is not None:
         if attacks is not None or constraints.units != "raw" or constraints != Constraints():
             raise InputError("In the problem space the manipulations are the attack. Drop attacks and constraints.")
-        artefacts = space.listed(x)
-        x = space.table(artefacts)
+        artefacts = as_artefacts(x)
+        x = extracted(space, artefacts)
     if eps is None and (space is not None or norm.order == 0):
         eps = _DEFAULT_COUNT
     elif eps is None:
@@ -141,7 +112,7 @@ def evaluate_evasion(
         constraints = replace(constraints, units="range") if constraints.units == "raw" else constraints
     eps, levels = _levels(eps, "manipulations" if space is not None else "features" if norm.order == 0 else None)
     with opened(
-        model, x, y, classes=classes, positive=positive, device=device, batch_size=batch_size, seed=seed
+        model, x, y, classes=classes, positive=positive, device=run.device, batch_size=run.batch_size, seed=seed
     ) as table:
         seen = available_access(table, access, white_box=space is None)
         detection = positive_index(table.model.classes, positive)
@@ -164,7 +135,8 @@ def evaluate_evasion(
             settings: Any = plan, threat, levels
         else:
             names, findings = ["beam search"], []
-            about = {"norm": "manipulations", "budget": f"{eps:g} manipulations", "space": space.text}
+            about = {"norm": "manipulations", "budget": f"{eps:g} manipulations"}
+            about["space"] = f"problem space, {len(space.named)} manipulations with a validity check"
             limits = {"steps": int(eps), "budget": max_queries, "scores": "scores" in seen, "seed": seed}
             search, settings = partial(search_artefacts, table, space, artefacts, **limits), (space, artefacts, limits)
         data = digest({"x": table.x, "y": table.y})
@@ -178,7 +150,7 @@ def evaluate_evasion(
                 return {"outputs": table.engine.outputs(table.x[shard.x.to(table.x.device)])}
 
         job = Job(("evasion", data, attacked, table.model.classes, settings), compute, max_queries, replay)
-        with Study("evasion", options, model, engine=table.engine) as study:
+        with Study("evasion", run, model, engine=table.engine) as study:
             (merged,) = study.run(Samples(index, labelled=False), [job], shard_size=_SHARD_ROWS)
             correct = table.is_correct(index).cpu()
             arrays = {"label": table.y.cpu()[index], "attacked": attacked.cpu()[index], **merged.arrays}
@@ -192,7 +164,6 @@ def evaluate_evasion(
                 | about,
                 provenance=study.provenance(
                     model=getattr(model, "__name__", type(model).__name__),
-                    data_sha256=data,
                     data_fingerprint=data,
                     precision=table.engine.precision
                     if table.engine.dtype

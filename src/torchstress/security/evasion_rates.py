@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.result import BROKEN, MISCLASSIFIED, ROBUST, STATUSES, UNDECIDED
-from torchstress.core import stats
+from torchstress.core import stats, stored
 from torchstress.core.errors import InputError
+from torchstress.core.rate import Rate
 from torchstress.security.summary import SecurityResult
 
 NOT_ATTACKED = len(STATUSES)
@@ -18,30 +19,21 @@ NOT_ATTACKED = len(STATUSES)
 class EvasionRates(SecurityResult):
     """The numbers of an `EvasionResult`, all of which follow from its arrays."""
 
-    @property
-    def eps(self) -> float:
-        """The attacker's budget, in the units of the constraints; in the problem space, a count of manipulations."""
-        return float(self.metadata["eps"])
-
-    @property
-    def attacks(self) -> list[str]:
-        """The names of the attacks that ran."""
-        return self.axes["attack"]
-
-    @property
-    def clean_correct(self) -> Tensor:
-        """Bool `[N]`: correct on the clean input."""
-        return self.arrays["clean_correct"]
+    attacks: list[str] = stored.axis("attack")
+    """The names of the attacks that ran."""
+    clean_correct: Tensor = stored.array("clean_correct")
+    """Bool `[N]`: correct on the clean input."""
+    queries: Tensor = stored.array("queries")
+    """Per sample, over all black-box attacks."""
+    x_adv: Tensor = stored.array("x_adv")
+    """Feature rows: the smallest success within eps, or else the clean row. Text columns hold codes."""
+    eps: float = stored.setting("eps")
+    """The budget, in the units of the constraints; in the problem space, a count of manipulations."""
 
     @property
     def distance(self) -> Tensor:
         """The smallest perturbation found: 0 for a misclassified sample, infinite where none was."""
         return self.arrays["distance"].amin(1)
-
-    @property
-    def queries(self) -> Tensor:
-        """Per sample, over all black-box attacks."""
-        return self.arrays["queries"]
 
     @property
     def success(self) -> Tensor:
@@ -105,8 +97,7 @@ class EvasionRates(SecurityResult):
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval for `robust_accuracy`."""
-        low, high = stats.wilson_interval(self.robust)
-        return float(low), float(high)
+        return Rate.of(self.robust).interval
 
     @property
     def success_rate(self) -> float:
@@ -125,11 +116,6 @@ class EvasionRates(SecurityResult):
     def sizes(self) -> Tensor:
         """The size of each successful perturbation."""
         return self.distance[self.success]
-
-    @property
-    def x_adv(self) -> Tensor:
-        """Feature rows: the smallest success within eps, or else the clean row. Text columns hold codes."""
-        return self.arrays["x_adv"]
 
     @property
     def _tried(self) -> Tensor:
@@ -154,13 +140,6 @@ class EvasionRates(SecurityResult):
         return self.clean_correct & (self.distance > eps) & decided
 
     def curve(self, eps: Sequence[float] | None = None) -> dict[float, float]:
-        """Give robust accuracy against the budget.
-
-        Args:
-            eps: The budgets. By default those of the run; between those, `exact` gives a lower bound.
-
-        Returns:
-            The robust accuracy, from 0 to 1, for each budget.
-        """
+        """Robust accuracy at each budget. By default those of the run; between those, `exact` gives a lower bound."""
         levels = self.axes["eps"] if eps is None else eps
         return {float(level): float(stats.share(self._robust_at(level))) for level in levels}

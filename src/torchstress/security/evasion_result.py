@@ -8,8 +8,9 @@ from torch import Tensor
 from torchstress.attacks.exact.attack import undecided_findings
 from torchstress.core import stats
 from torchstress.core.findings import Finding
+from torchstress.core.rate import Rate
 from torchstress.core.sections import Block, Curve, Curves, Facts, Section, Table
-from torchstress.core.text import percent, percent_with_interval
+from torchstress.core.text import percent
 from torchstress.security.evasion_rates import EvasionRates
 from torchstress.security.summary import NOT_MEASURED
 
@@ -87,7 +88,7 @@ class EvasionResult(EvasionRates):
 
     def statement(self) -> dict[str, str]:
         about, count = self.metadata, len(self.robust)
-        robust = f"{percent_with_interval(self.robust_accuracy, *self.interval)} of {count:,} samples " + (
+        robust = f"{Rate.of(self.robust).text()} of {count:,} samples " + (
             "(exact: each is proven robust or fooled)" if self.is_exact else "(an estimate from above)"
         )
         if undecided := int(self.undecided.sum()):
@@ -148,9 +149,7 @@ class EvasionResult(EvasionRates):
                     "norm": about["norm"],
                     "eps": level,
                     "n_samples": len(at.robust),
-                    "robust_accuracy": at.robust_accuracy,
-                    "robust_accuracy_low": at.interval[0],
-                    "robust_accuracy_high": at.interval[1],
+                    **Rate.of(at.robust).columns("robust_accuracy"),
                     "success_rate": at.success_rate,
                     "detections_evaded": at.detections_evaded,
                     "undecided": int(at.undecided.sum()),
@@ -195,7 +194,7 @@ class EvasionResult(EvasionRates):
         return cells + (self.queries_alone._cells()[1:2] if self._has_both else [])
 
     def _by_attack(self) -> Table:
-        broke = (self.arrays["distance"] <= self.eps) & self.clean_correct[:, None]
-        alone = broke & (broke.sum(1, keepdim=True) == 1)
-        counts = zip(self.attacks, broke.sum(0).tolist(), alone.sum(0).tolist(), strict=True)
+        fooled = (self.arrays["distance"] <= self.eps) & self.clean_correct[:, None]
+        alone = fooled & (fooled.sum(1, keepdim=True) == 1)
+        counts = zip(self.attacks, fooled.sum(0).tolist(), alone.sum(0).tolist(), strict=True)
         return Table(["Attack", "Samples fooled", "By it alone"], [list(map(str, row)) for row in counts])

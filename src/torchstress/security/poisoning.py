@@ -137,7 +137,9 @@ def evaluate_poisoning(
             "representation": looked_at,
             "split": split,
         },
-        provenance=provenance(data_sha256=digest({"train": encode(x_train)[0], "test": encode(x_test)[0]}), seed=seed),
+        provenance=provenance(
+            data_fingerprint=digest({"train": encode(x_train)[0], "test": encode(x_test)[0]}), seed=seed
+        ),
     )
     result.findings = result.doubts()
     warn(result.findings)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchstress.core import stats
 from torchstress.core.findings import Finding
-from torchstress.core.sections import Block, Curve, Curves, Facts, Section, Table
+from torchstress.core.sections import Curve, Curves, Facts, Section, Table
 from torchstress.core.text import percent
 from torchstress.security.summary import SecurityResult
 
@@ -24,6 +24,7 @@ class PoisoningResult(SecurityResult):
     def rows(self) -> list[dict[str, Any]]:
         """Trigger success is the fraction of triggered test rows from other classes that get the target class."""
         label, about, rows = self.arrays["label"], self.metadata, []
+        positives = label == (-1 if about["positive"] is None else about["positive"])
         for at, (attack, rate) in enumerate(self.axes["run"]):
             right, poisoned = self.arrays["prediction"][at] == label, self.arrays["poisoned"][at]
             obeyed = self.arrays["triggered"][at, label != about["target"]] == about["target"]
@@ -33,7 +34,7 @@ class PoisoningResult(SecurityResult):
                 "rate": rate,
                 "poisoned_rows": int(poisoned.sum()),
                 "clean_accuracy": float(stats.share(right)),
-                "detection_rate": float(stats.share(right[label == _or(about["positive"], -1)])),
+                "detection_rate": float(stats.share(right[positives])),
                 "trigger_success": float(stats.share(obeyed)) if has_trigger else math.nan,
             }
             for name, flagged in zip(self.axes["detector"], self.arrays["flagged"][at], strict=True):
@@ -50,16 +51,8 @@ class PoisoningResult(SecurityResult):
         flip = min(flips, key=lambda row: row["clean_accuracy"], default=None)
         return clean, flip, max(backdoors, key=lambda row: row["trigger_success"], default=None)
 
-    def beats_chance(self, run: int, detector: int) -> bool:
-        """Test a detector against flagging as many samples at random.
-
-        Args:
-            run: An index into `axes["run"]`.
-            detector: An index into `axes["detector"]`.
-
-        Returns:
-            Whether random flags would find as much poison less than once in 20 times.
-        """
+    def _beats_chance(self, run: int, detector: int) -> bool:
+        """Whether flagging as many samples at random would find as much poison less than once in 20 times."""
         from scipy.stats import hypergeom
 
         poisoned, flagged = self.arrays["poisoned"][run], self.arrays["flagged"][run, detector]
@@ -81,7 +74,7 @@ class PoisoningResult(SecurityResult):
         blind = [
             f"{name.replace('_', ' ')} at {', '.join(rates)}"
             for at, name in enumerate(self.axes["detector"])
-            if (rates := [percent(rate) for run, rate in backdoors.items() if not self.beats_chance(run, at)])
+            if (rates := [percent(rate) for run, rate in backdoors.items() if not self._beats_chance(run, at)])
         ]
         if blind:
             evidence = f"On the backdoor, a detector is no better than chance: {'; '.join(blind)}."
@@ -121,7 +114,7 @@ class PoisoningResult(SecurityResult):
             [
                 [row["attack"], percent(row["rate"]), name.replace("_", " "), str(row[f"{name}_flagged"])]
                 + [percent(row[f"{name}_{share}"]) for share in ("precision", "recall")]
-                + [("better" if self.beats_chance(run, at) else "no better") if row["rate"] else ""]
+                + [("better" if self._beats_chance(run, at) else "no better") if row["rate"] else ""]
                 for run, row in enumerate(rows)
                 for at, name in enumerate(self.axes["detector"])
             ],
@@ -138,9 +131,4 @@ class PoisoningResult(SecurityResult):
         plot = Curves(
             {"Poisoning": curves}, "Fraction of training rows poisoned", "Fraction of test rows", percent=True
         )
-        blocks: list[Block] = [Facts(facts), effect, plot, found]
-        return [Section("Poisoning", blocks)]
-
-
-def _or(value: int | None, otherwise: int) -> int:
-    return otherwise if value is None else value
+        return [Section("Poisoning", [Facts(facts), effect, plot, found])]

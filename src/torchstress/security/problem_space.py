@@ -1,7 +1,6 @@
 """Evasion by changing the artefact itself, so that every success is an input that can really be made."""
 
 import copy
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,11 +51,6 @@ class ProblemSpace:
         unique = [name if names.count(name) == 1 else f"{name} #{at + 1}" for at, name in enumerate(names)]
         return dict(zip(unique, self.manipulations, strict=True))
 
-    @property
-    def text(self) -> str:
-        """A description for the report."""
-        return f"problem space, {len(self.named)} manipulations with a validity check"
-
     def replay(self, artefact: Any, manipulations: Iterable[str]) -> Any:
         """Rebuild an evasion.
 
@@ -71,47 +65,24 @@ class ProblemSpace:
             artefact = self.named[name](copy.deepcopy(artefact))
         return artefact
 
-    def listed(self, artefacts: Iterable[Any]) -> list[Any]:
-        """Check the samples of a study.
 
-        Args:
-            artefacts: At least one artefact, and not their features.
+def as_artefacts(given: Iterable[Any]) -> list[Any]:
+    if isinstance(given, str | bytes | pd.DataFrame) or not (artefacts := list(given)):
+        raise InputError("In the problem space, give a non-empty list of artefacts in place of their features.")
+    return artefacts
 
-        Returns:
-            The artefacts as a list.
-        """
-        if isinstance(artefacts, str | bytes | pd.DataFrame) or not (found := list(artefacts)):
-            raise InputError("In the problem space, give a non-empty list of artefacts in place of their features.")
-        return found
 
-    def table(self, artefacts: Sequence[Any]) -> Any:
-        """Extract features.
-
-        Args:
-            artefacts: The N artefacts.
-
-        Returns:
-            Their features `[N, D]`, as a DataFrame, a sparse matrix, a tensor or an array.
-        """
-        rows = [self.extract(artefact) for artefact in artefacts]
-        try:
-            if isinstance(rows[0], Mapping | pd.Series):
-                return pd.DataFrame(rows).reset_index(drop=True).astype(float)
-            if is_sparse(rows[0]):
-                return stacked(rows)
-            return torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows, dtype=float)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"extract must give the same numeric features for every artefact ({error}).") from error
-
-    def validator(self) -> Callable[[Any, Any], bool]:
-        """`is_valid` as a function of the original and the changed artefact."""
-        try:
-            inspect.signature(self.is_valid).bind(None)
-        except TypeError:
-            return self.is_valid
-        except ValueError:  # a built-in without a signature
-            pass
-        return lambda original, changed: self.is_valid(changed)
+def extracted(space: ProblemSpace, artefacts: Sequence[Any]) -> Any:
+    """Their features `[N, D]`, as a DataFrame, a sparse matrix, a tensor or an array."""
+    rows = [space.extract(artefact) for artefact in artefacts]
+    try:
+        if isinstance(rows[0], Mapping | pd.Series):
+            return pd.DataFrame(rows).reset_index(drop=True).astype(float)
+        if is_sparse(rows[0]):
+            return stacked(rows)
+        return torch.stack(rows) if isinstance(rows[0], Tensor) else np.array(rows, dtype=float)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"extract must give the same numeric features for every artefact ({error}).") from error
 
 
 @dataclass
@@ -165,7 +136,8 @@ def search_artefacts(
 
     The beam is as wide as the budget allows, so that with enough queries the search is exhaustive.
     """
-    changes, is_valid = list(space.named.values()), space.validator()
+    changes = list(space.named.values())
+    is_valid = (lambda _, changed: space.is_valid(changed)) if checks.takes(space.is_valid, 1) else space.is_valid
     if budget < 2 + (cost := target.model.queries_per_row(scores=scores)):
         raise InputError(f"max_queries is {budget}, too few to try one manipulation. Give at least {2 + cost}.")
     y, x_adv = target.y[rows].cpu(), target.x[rows].cpu()
@@ -222,7 +194,7 @@ def search_artefacts(
 
 
 def _features(target: Table, space: ProblemSpace, artefacts: Sequence[Any]) -> Tensor:
-    table, names = space.table(artefacts), list(target.schema.names)
+    table, names = extracted(space, artefacts), list(target.schema.names)
     if isinstance(table, pd.DataFrame) and set(table.columns) == set(names):
         table = table[names]
     rows = checks.as_tensor(table.toarray() if is_sparse(table) else table, "features").cpu().to(target.x.dtype)

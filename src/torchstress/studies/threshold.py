@@ -16,9 +16,8 @@ _MOST_HALVINGS = 64
 class Crossing(NamedTuple):
     """The bracket `[N]` around each sample's first crossing. Both ends were really evaluated.
 
-    Args:
-        level: The lowest level seen to cross; infinity where none did.
-        below: The highest level under it seen not to cross; NaN where the grid's first level crosses already.
+    `level` is the lowest seen to cross, or infinity. `below` is the highest under it seen not to, or NaN where the
+    grid's first level crosses already.
     """
 
     level: Tensor
@@ -37,24 +36,15 @@ def first_crossing(
     *,
     scanned: Tensor | None = None,
 ) -> Crossing:
-    """Scan a grid of levels, then bisect each sample's first crossing.
+    """Scan ascending levels `grid` `[N, K]`, then bisect each sample's first crossing to a width of `tolerance`.
 
-    Args:
-        crossed: Takes levels `[M]` and the sample `[M]` that each belongs to, and returns bool `[M]`. It is called once
-            for the scan and once per halving. It need not be monotone, but a crossing that begins and ends between two
-            levels is missed.
-        grid: Levels `[N, K]`, ascending for each sample.
-        tolerance: The width to which a bracket is halved.
-        scanned: Bool `[N, K]`: the answers on the grid, if they are known.
+    `crossed` takes levels `[M]` and the sample `[M]` of each, and returns bool `[M]`. It is called once per halving,
+    and for the scan unless its answers are `scanned` already. A crossing that ends before the next level is missed.
 
-    Returns:
-        The bracket around each sample's first crossing.
-
-    Examples:
-        >>> onset = torch.tensor([0.3, 2.0])
-        >>> grid = torch.linspace(0, 1, 5).expand(2, -1)
-        >>> first_crossing(lambda levels, rows: levels >= onset[rows], grid, 0.02).level
-        tensor([0.3125,    inf])
+    >>> onset = torch.tensor([0.3, 2.0])
+    >>> grid = torch.linspace(0, 1, 5).expand(2, -1)
+    >>> first_crossing(lambda levels, rows: levels >= onset[rows], grid, 0.02).level
+    tensor([0.3125,    inf])
     """
     if as_number(tolerance, "tolerance") == 0:
         raise InputError("tolerance is 0, which no search reaches. Give a positive number.")

@@ -16,13 +16,7 @@ _SHORTEST_LOOP = 0.01
 
 @dataclass(frozen=True)
 class Loop:
-    """A ring of transforms, each near the next.
-
-    Args:
-        transforms: Their names.
-        birth: The distance at which the ring closes.
-        death: The distance at which it fills in.
-    """
+    """A ring of transforms, each near the next. It closes at the distance `birth`, and fills in at `death`."""
 
     transforms: tuple[str, ...]
     birth: float
@@ -31,17 +25,14 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Topology:
-    """Each transform is a point, and two lie as far apart as the root mean square difference of their curves.
-
-    Args:
-        clusters: The components in the widest gap between two merges.
-        loops: The longest-lived first; those that last under 1% of the largest distance are left out.
-        diagrams: `[birth, death]` rows for dimensions 0 and 1, as ripser gives them.
-    """
+    """Each transform is a point, and two lie as far apart as the root mean square difference of their curves."""
 
     clusters: list[list[str]]
+    """The components in the widest gap between two merges."""
     loops: list[Loop]
+    """The longest-lived first; those that last under 1% of the largest distance are left out."""
     diagrams: list[np.ndarray]
+    """`[birth, death]` rows for dimensions 0 and 1, as ripser gives them."""
 
     def section(self) -> Section:
         """The clusters and loops, as a section of a report."""

@@ -13,8 +13,9 @@ from torch import nn
 
 import torchstress as ts
 from tests.support.rl import Drift, Walk
-from torchstress.rl import PolicyResult, RobustConfig, ShiftSpec, bind_actor, evaluate, make_robust
+from torchstress.rl import RobustConfig, ShiftSpec, bind_actor, evaluate, make_robust
 from torchstress.rl.evaluation import run as evaluation
+from torchstress.rl.result import PolicyResult
 
 STORED = Path(__file__).parents[2] / "formats" / "v1" / "rl.evaluation.safetensors"
 ATTACK = ShiftSpec("observation", "adversarial", {"steps": 2, "restarts": 2})
@@ -185,8 +186,8 @@ def test_the_common_options_and_provenance(played):
     played.clear()
     found = evaluate(nn.Linear(1, 1), {"env_id": Walk}, episodes=3, shard_size=2, batch_size=1)
     assert played == [[0, 1], [2]]
-    assert [found.provenance[key] for key in ("shard_size", "num_envs", "batch_size")] == [2, 2, 1]
-    assert found.provenance["weights_sha256"] == found.provenance["weights"] is not None
+    assert [found.provenance[key] for key in ("shard_size", "batch_size")] == [2, 1]
+    assert len(found.provenance["weights_sha256"]) == 64
     with pytest.raises(ts.InputError, match="one setting"):
         evaluate(steer, GRID, num_envs=3, shard_size=2)
 

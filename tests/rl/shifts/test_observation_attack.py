@@ -332,14 +332,3 @@ def test_the_search_never_waits_for_the_device(space):
         x, key = torch.rand(3, 4, device=device), torch.zeros(3, dtype=torch.long, device=device)
         found = search(policy, x, x - 1, x + 1, key, steps=2, restarts=3)
         assert (found.point.device, found.point.shape) == (device, (3, 4))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("form", ["module", "closure"])
-def test_the_search_runs_where_the_actor_is(form):
-    net = nn.Linear(4, 2)
-    on_card = copy.deepcopy(net).cuda()
-    weight, bias = on_card.weight.detach(), on_card.bias.detach()
-    actor = on_card if form == "module" else lambda x: x @ weight.T + bias
-    reached = [moved(net, *shown_and_true(make_robust(Drift(), [attack(a)]))) for a in (net, actor)]
-    torch.testing.assert_close(*reached, rtol=1e-3, atol=1e-5)

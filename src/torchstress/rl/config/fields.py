@@ -1,19 +1,17 @@
-"""Reading the fields of a configuration, whether it was typed in Python or came from a file."""
+"""The types of a configuration's fields, whether it was typed in Python or came from a file, and their errors."""
 
-import math
-import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from torchstress.core.checks import as_count
-from torchstress.core.errors import InputError, unknown
+from torchstress.core.errors import InputError, require, unknown
 
-Amount = float | tuple[float, ...]
-"""One number, or one for each component of the observation or action."""
+pydantic = require("pydantic", "rl")
+Before, After, Field = pydantic.BeforeValidator, pydantic.AfterValidator, pydantic.Field
 
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _TRUTHS = {"true": True, "false": False}
@@ -31,101 +29,95 @@ def unquoted(value: Any) -> Any:
     return _TRUTHS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
-def number(value: Any, name: str, low: float = -math.inf) -> float:
-    value = unquoted(value.tolist() if hasattr(value, "tolist") else value)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not (math.isfinite(value) and value >= low):
-        floor = f" of at least {low:g}" if math.isfinite(low) else ""
-        raise InputError(f"{name} is {value!r}. Give a finite number{floor}, written like 0.05 or 5e-2.")
-    return float(value)
+def _listed(value: Any) -> Any:
+    """An array or a tensor as a number or a flat list."""
+    return (value.reshape(-1) if np.ndim(value) else value).tolist() if hasattr(value, "tolist") else value
 
 
-def amount(value: Any, name: str, low: float = -math.inf) -> Amount:
-    if hasattr(value, "tolist") and np.ndim(value):
-        value = value.reshape(-1).tolist()
-    if isinstance(value, list | tuple) and value:
-        return tuple(number(item, f"A value in {name}", low) for item in value)
-    return number(value, name, low)
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def count(value: Any, name: str, minimum: int = 1) -> int:
-    value = unquoted(value)
-    return as_count(int(value) if isinstance(value, float) and value.is_integer() else value, name, minimum)
+def _give(fix: str, **limits: Any) -> Any:
+    """`fix` ends the sentence "Give ..." in the field's error."""
+    return Field(description=fix, **limits)
 
 
-def positive(value: Any, name: str) -> float:
-    if (checked := number(value, name)) <= 0:
-        raise InputError(f"{name} is {checked:g}. Give a number above 0.")
-    return checked
+def one_of(*options: str) -> Any:
+    return Annotated[Literal[options], _give(f"one of {', '.join(options)}")]
 
 
-def probability(value: Any, name: str) -> float:
-    if (checked := number(value, name, 0)) > 1:
-        raise InputError(f"{name} is {checked:g}. Give a number from 0 to 1.")
-    return checked
+_plain, _WRITTEN = Before(lambda value: unquoted(_listed(value))), "written like 0.05 or 5e-2"
+Number = Annotated[float, _give(f"a finite number, {_WRITTEN}", strict=True, allow_inf_nan=False), _plain]
+Size = Annotated[Number, _give(f"a finite number of at least 0, {_WRITTEN}", ge=0)]
+Positive = Annotated[Number, _give(f"a finite number above 0, {_WRITTEN}", gt=0)]
+Probability = Annotated[Number, _give("a number from 0 to 1", ge=0, le=1)]
+Whole = Annotated[int, _give("a whole number of at least 0", strict=True, ge=0), Before(_whole), _plain]
+Count = Annotated[Whole, _give("a whole number of at least 1", ge=1)]
+Flag = Annotated[bool, _give("true or false", strict=True), _plain]
+Text = Annotated[str, _give("a name", strict=True)]
+Pairs = Annotated[dict[Any, Any], _give("`key: value` pairs"), After(unquoted)]
+
+_Numbers = Annotated[tuple[Number, ...], Field(min_length=1)]
+_Sizes = Annotated[tuple[Size, ...], Field(min_length=1)]
+Amount = Annotated[Number | _Numbers, _give(f"a finite number or a list of them, {_WRITTEN}"), _plain]
+Sizes = Annotated[Size | _Sizes, _give(f"a finite number of at least 0 or a list of them, {_WRITTEN}"), _plain]
+Setting = Annotated[Amount, Before(lambda value: float(value) if isinstance(value, bool) else value)]
+Vector = Annotated[tuple[Number, Number, Number], _give("three numbers: x, y and z"), _plain]
+Direction = Annotated[Literal["random_xy", "random_x"] | Vector, _give("random_xy, random_x or three numbers")]
+
+_Position = Annotated[int, Field(strict=True, ge=0), Before(_listed)]
+Entity = Annotated[Text | _Position, _give("one name, or one position counted from 0")]
+Entities = Annotated[
+    tuple[Entity, ...],
+    _give("names, or positions counted from 0", min_length=1),
+    Before(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
 
 
-def flag(value: Any, name: str) -> bool:
-    if not isinstance(value := unquoted(value), bool | np.bool_):
-        raise InputError(f"{name} is {value!r}. Give true or false.")
-    return bool(value)
+class Schema:
+    """Keys with their `(type, default)`. One whose default is `...` is required, and one that is None is left out."""
+
+    def __init__(self, **keys: tuple[Any, Any]) -> None:
+        self.keys = keys
+
+    @cached_property
+    def _model(self) -> Any:
+        return pydantic.create_model("Schema", __config__={"extra": "forbid"}, **self.keys)
+
+    def read(self, given: Any, what: str = "", *, partial: bool = False) -> dict[str, Any]:
+        """The checked values with their defaults. With `partial`, keys may be missing; nothing is then returned."""
+        unset = {key for key, (_, default) in self.keys.items() if default is None or default is ...}
+        given = {key: value for key, value in mapping(given, what).items() if not (value is None and key in unset)}
+        try:
+            return {key: value for key, value in vars(self._model.model_validate(given)).items() if value is not None}
+        except pydantic.ValidationError as error:
+            faulty = [fault["loc"][0] for fault in error.errors()]
+        for key in faulty:  # first, since a misspelt key is why another is missing
+            if key not in self.keys:
+                raise unknown(f"key of {what}", key, self.keys)
+        for key in faulty:
+            if key in given:
+                fix = self._model.model_fields[key].description
+                raise InputError(f"{key}{what and ' of '}{what} is {given[key]!r:.80}. Give {fix}.")
+            if not partial:
+                raise InputError(f"The key {key!r} is missing from {what}. Add it.")
+        return {}
 
 
-def setting(value: Any, name: str) -> Amount:
-    """The value of a simulator's parameter, where true is 1."""
-    return float(value) if isinstance(value, bool) else amount(value, name)
+_COUNTS = Schema(seed=(Whole, None), num_envs=(Count, None), episodes=(Count, None), max_episode_steps=(Count, None))
 
 
-def vector(value: Any, name: str) -> Amount:
-    if np.shape(checked := amount(value, name)) != (3,):
-        raise InputError(f"{name} is {value!r}. Give three numbers: x, y and z.")
-    return checked
+def count(value: Any, name: str) -> Any:
+    """One argument, read as it would be from a file. None stays None."""
+    return _COUNTS.read({name: value}).get(name)
 
 
-def direction(value: Any, name: str) -> Amount | str:
-    if isinstance(value, str):
-        return choice(value, name, ("random_xy", "random_x"))
-    if not np.any(checked := vector(value, name)):
-        raise InputError(f"{name} is {value!r}, which points nowhere. Give a vector that is not zero.")
-    return checked
-
-
-def text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} is {value!r}. Give a name.")
-    return value
-
-
-def choice(value: Any, name: str, options: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise unknown(name, value, options)
-    return value
-
-
-def entity(value: Any, name: str) -> int | str:
-    """A body, joint, geom or the like, by name or by position."""
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
-        raise InputError(f"{name} is {value!r}. Give one name, or one position counted from 0.")
-    return value if isinstance(value, str) else as_count(value, name, 0)
-
-
-def entities(value: Any, name: str) -> tuple[int | str, ...]:
-    return tuple(entity(item, name) for item in (value if isinstance(value, list | tuple) and value else [value]))
-
-
-def mapping(value: Any, what: str, keys: Iterable[str] | None = None, required: Iterable[str] = ()) -> dict[str, Any]:
-    """A copy of `value` whose keys are all known. None is an empty mapping, as `params:` alone is in YAML."""
+def mapping(value: Any, what: str) -> dict[str, Any]:
+    """A copy. None is an empty mapping, as `params:` alone is in YAML."""
     if value is not None and not isinstance(value, Mapping):
         raise InputError(f"Expected {what} as `key: value` pairs, but found {value!r:.80}.")
-    fields = dict(value or {})
-    if keys is not None:
-        known = list(keys)
-        for key in fields:
-            if key not in known:
-                raise unknown(f"key of {what}", key, known)
-    for key in required:
-        if fields.get(key) is None:
-            raise InputError(f"The key {key!r} is missing from {what}. Add it.")
-    return fields
+    return dict(value or {})
 
 
 @contextmanager

@@ -6,14 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from torchstress.core.errors import InputError, unknown
-from torchstress.rl.config import fields
+from torchstress.rl.config.fields import Positive, Schema, Size, Text, mapping
 
-# For each type: its optional keys, and those that it needs.
-_KEYS = {
-    "constant": (["start"], []),
-    "linear": (["start", "end", "t0"], ["t1"]),
-    "step": (["start", "end"], ["t1"]),
-    "sine": (["start", "end"], ["period"]),
+_RAMP = {"type": (Text, ...), "start": (Size, 0.0), "end": (Size, 1.0)}
+_TYPES = {
+    "constant": Schema(type=(Text, "constant"), start=(Size, 1.0)),
+    "linear": Schema(**_RAMP, t0=(Size, 0.0), t1=(Size, ...)),
+    "step": Schema(**_RAMP, t1=(Size, ...)),
+    "sine": Schema(**_RAMP, period=(Positive, ...)),
 }
 
 
@@ -34,18 +34,12 @@ class Schedule:
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        given = fields.mapping({"type": given} if isinstance(given, str) else given, "a schedule", vars(cls()))
-        kind = str(given.pop("type", "constant"))
-        if kind not in _KEYS:
-            raise unknown("schedule type", kind, _KEYS)
-        optional, required = _KEYS[kind]
-        given = fields.mapping(given, f"a {kind} schedule", optional + required, required)
-        values = {key: fields.number(value, f"The schedule's {key}", 0) for key, value in given.items()}
-        schedule = cls(kind, **{"start": 1.0 if kind == "constant" else 0.0, **values})
+        given = mapping({"type": given} if isinstance(given, str) else given, "a schedule")
+        if (kind := str(given.get("type", "constant"))) not in _TYPES:
+            raise unknown("schedule type", kind, _TYPES)
+        schedule = cls(**_TYPES[kind].read(given, f"a {kind} schedule"))
         if kind == "linear" and schedule.t1 <= schedule.t0:
             raise InputError(f"The schedule runs from step {schedule.t0:g} to {schedule.t1:g}. Give t1 above t0.")
-        if kind == "sine" and schedule.period == 0:
-            raise InputError("The schedule's period is 0. Give the number of steps in one cycle.")
         return schedule
 
     @property

@@ -9,10 +9,14 @@ import numpy as np
 
 from torchstress.core.errors import InputError, unknown
 from torchstress.rl.config import fields
-from torchstress.rl.config.modes import KINDS, MODES, REQUIRED, Mode
+from torchstress.rl.config.modes import KINDS, MODES, Mode
 from torchstress.rl.config.schedules import Schedule
 
 _RANGE = 0.1
+_REACH = fields.Schema(range=(fields.Sizes, ...))
+_SHIFT = fields.Schema(
+    target=(fields.Text, ...), mode=(fields.Text, ...), params=(fields.Pairs, None), schedule=(Any, None)
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Resolved:
     def off_centre(self) -> bool:
         """It changes the task even at the neutral size."""
         shown = ["mu", "operation", *(["low"] if self.mode == "buffer" else [])]
-        return any(self.params[key] != self.kind.params[key].default for key in shown if key in self.params)
+        return any(self.params[key] != self.kind.default(key) for key in shown if key in self.params)
 
 
 def as_specs(shifts: Any) -> tuple[ShiftSpec, ...]:
@@ -97,12 +101,13 @@ def as_specs(shifts: Any) -> tuple[ShiftSpec, ...]:
 
 
 def _from_dict(item: Any) -> ShiftSpec:
-    given = fields.mapping(item, "a shift", ["target", "mode", "params", "schedule"], ["target", "mode"])
-    params = fields.unquoted(fields.mapping(given.get("params"), "params"))
-    spec = ShiftSpec(str(given["target"]), str(given["mode"]), params, fields.unquoted(given.get("schedule")))
-    # A misspelt key is named at once; a target, mode or kind is judged when the environment is built.
+    given = _SHIFT.read(item, "a shift")
+    params = given.get("params", {})
+    spec = ShiftSpec(given["target"], given["mode"], params, fields.unquoted(given.get("schedule")))
+    # A bad parameter is named at once; a target, mode or kind is judged when the environment is built.
     if spec.mode in MODES.get(spec.target, ()) and str(params.get("kind", "oppose")) in KINDS:
-        _mode_and_params(spec)
+        mode, params = _mode_and_params(spec)
+        MODES[spec.target][mode].schema.read(params, f"{spec.target} {mode}", partial=True)  # a grid may give the size
         Schedule.parse(spec.schedule)
     return spec
 
@@ -114,38 +119,29 @@ def _mode_and_params(spec: ShiftSpec) -> tuple[str, dict[str, Any]]:
         raise unknown("target", target, MODES)
     if mode not in MODES[target]:
         raise unknown(f"{target} mode", mode, MODES[target])
-    extra_keys = []
-    if (target, mode) == ("action", "adversarial"):
-        mode, extra_keys = str(params.pop("kind", "oppose")), ["kind"]
-        if mode not in KINDS:
-            raise unknown("kind", mode, KINDS)
+    if (target, mode) == ("action", "adversarial") and (mode := str(params.pop("kind", "oppose"))) not in KINDS:
+        raise unknown("kind", mode, KINDS)
     if mode == "shift" and "value" in params and "shift" not in params:
         params["shift"] = params.pop("value")
-    known = MODES[target][mode].params
-    params = fields.mapping(params, f"{target} {mode}", [*known, *extra_keys])
-    params = {key: value for key, value in params.items() if value is not None or known[key].default is not None}
-    if "range" in params:
-        params = _symmetric(known["range"].read(params.pop("range"), f"range of {target} {mode}")) | params
+    kind = MODES[target][mode]
+    params = {k: v for k, v in params.items() if v is not None or k not in kind.params or kind.default(k) is not None}
+    if "range" in params and "range" in kind.params:
+        params = _symmetric(_REACH.read({"range": params.pop("range")}, f"{target} {mode}")["range"]) | params
     if target == "transition" and "sigma" in params:
         params = dict.fromkeys(("q_sigma", "v_sigma"), params.pop("sigma")) | params
     return mode, params
 
 
-def _symmetric(reach: fields.Amount) -> dict[str, Any]:
+def _symmetric(reach: Any) -> dict[str, Any]:
     return {"low": np.negative(reach).tolist(), "high": reach}
 
 
 def resolve(spec: ShiftSpec) -> Resolved:
     mode, given = _mode_and_params(spec)
-    what, known = f"{spec.target} {mode}", MODES[spec.target][mode].params
-    if "range" in known and not {"low", "high"} & given.keys():
+    what, kind = f"{spec.target} {mode}", MODES[spec.target][mode]
+    if "range" in kind.params and not {"low", "high"} & given.keys():
         given |= _symmetric(_RANGE)
-    fields.mapping(given, f"the params of {what}", required=[k for k, p in known.items() if p.default is REQUIRED])
-    params = {
-        key: param.read(given[key], f"{key} of {what}") if key in given else param.default
-        for key, param in known.items()
-        if key in given or param.default is not None
-    }
+    params = kind.schema.read(given, what)
     if mode == "bias" and np.any(params.get("sigma", 0)):
         if {"low", "high"} & given.keys():
             raise InputError(f"{what} has both sigma and bounds. Give sigma for a normal draw, or low and high.")
@@ -164,6 +160,8 @@ def _check_together(params: dict[str, Any], what: str) -> None:
             raise InputError(f"{what} has {low} {params[low]} above {high} {params[high]}. Swap them.")
     if params.get("operation") == "set" and "nominal" not in params:
         raise InputError(f"{what} with operation 'set' needs nominal, the value at a multiplier of 0. Add it.")
+    if params.get("direction") == (0, 0, 0):
+        raise InputError(f"The direction of {what} points nowhere. Give a vector that is not zero.")
     if params.get("duration", 0) > params.get("interval", math.inf):
         raise InputError(f"{what} lasts longer than its interval, so pushes would overlap. Lower duration.")
 

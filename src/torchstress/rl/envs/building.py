@@ -13,6 +13,10 @@ from torchstress.rl.config.yaml_file import read_yaml
 from torchstress.rl.envs.tasks import gym, is_vec_env, make_task
 from torchstress.rl.envs.wrappers import Shifted, VectorShifted
 
+CONFIG = fields.Schema(
+    env_id=(Any, ...), shifts=(Any, None), seed=(fields.Whole, None), env_kwargs=(fields.Pairs, None)
+)
+
 
 def make_robust(
     env_id: Any,
@@ -43,7 +47,7 @@ def make_robust(
     specs = as_specs(shifts)
     for spec in specs:
         resolve(spec)  # before a simulator is started
-    seed = None if seed is None else fields.count(seed, "seed", 0)
+    seed = fields.count(seed, "seed")
     if isinstance(env_id, gym.Env | gym.vector.VectorEnv) or is_vec_env(env_id):
         if num_envs is not None or env_kwargs:
             raise InputError("The environment is already built, so it takes no num_envs or arguments. Pass its id.")
@@ -93,10 +97,7 @@ class RobustConfig:
         Returns:
             The checked configuration.
         """
-        given = fields.mapping(config, "the configuration", ["env_id", "shifts", "seed", "env_kwargs"], ["env_id"])
-        seed = None if given.get("seed") is None else fields.count(given["seed"], "seed", 0)
-        env_kwargs = fields.unquoted(fields.mapping(given.get("env_kwargs"), "env_kwargs"))
-        return cls(given["env_id"], given.get("shifts", ()), seed, env_kwargs)
+        return cls(**CONFIG.read(config, "the configuration"))
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:

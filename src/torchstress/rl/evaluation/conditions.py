@@ -10,9 +10,12 @@ from torchstress.rl.config import fields
 from torchstress.rl.config.schedules import Schedule
 from torchstress.rl.config.spec import Resolved, ShiftSpec, as_specs, resolve, sized
 from torchstress.rl.config.yaml_file import read_yaml
-from torchstress.rl.envs.building import RobustConfig
+from torchstress.rl.envs.building import CONFIG, RobustConfig
 
-_KEYS = ["env_id", "env_kwargs", "episodes", "seed", "conditions", "shifts", "reference_returns"]
+_GRID = fields.Schema(
+    **CONFIG.keys, episodes=(fields.Count, None), conditions=(Any, None), reference_returns=(fields.Amount, None)
+)
+_CONDITION = fields.Schema(name=(Any, None), shifts=(Any, None), eps=(fields.Sizes, None), factors=(fields.Sizes, None))
 _EPISODES = 20
 _MOST_EPISODES = 10**6
 # The returns of a random and of an expert policy in D4RL (Fu et al. 2020), for episodes of 1,000 steps.
@@ -72,8 +75,7 @@ class EvaluationGrid:
 
     @classmethod
     def _from_dict(cls, grid: Any) -> Self:
-        given = fields.mapping(grid, "the grid", _KEYS, ["env_id"])
-        given = {key: value for key, value in given.items() if value is not None}
+        given = _GRID.read(grid, "the grid")
         if given.get("shifts") and given.get("conditions"):
             raise InputError("The grid has both shifts and conditions. Move the shifts into a condition.")
         entries = given.get("conditions") or [{"shifts": given.get("shifts")}]
@@ -85,12 +87,12 @@ class EvaluationGrid:
         for position, entry in enumerate(entries, start=1):
             with fields.located(f"Condition {position}"):
                 conditions += _expand(entry)
-        env_kwargs = fields.unquoted(fields.mapping(given.get("env_kwargs"), "env_kwargs"))
+        env_kwargs = given.get("env_kwargs", {})
         return cls(
             given["env_id"],
             env_kwargs,
             as_episodes(given.get("episodes", _EPISODES)),
-            fields.count(given.get("seed", 0), "seed", 0),
+            given.get("seed", 0),
             _with_baseline(conditions),
             _reference_returns(given.get("reference_returns"), given["env_id"], env_kwargs),
         )
@@ -100,19 +102,18 @@ def _reference_returns(given: Any, env_id: Any, env_kwargs: dict[str, Any]) -> t
     if given is None:
         is_standard = isinstance(env_id, str) and env_kwargs in ({}, {"max_episode_steps": 1000})
         return _D4RL.get(env_id.partition("-v")[0]) if is_standard else None
-    pair = fields.amount(given, "reference_returns")
-    if not (isinstance(pair, tuple) and len(pair) == 2 and pair[0] < pair[1]):
+    if not (isinstance(given, tuple) and len(given) == 2 and given[0] < given[1]):
         raise InputError(f"reference_returns is {given!r}. Give the returns that score 0 and 100, the lower first.")
-    return pair
+    return given
 
 
 def _expand(entry: Any) -> list[Condition]:
-    given = fields.mapping(entry, "a condition", ["name", "shifts", "eps", "factors"])
+    given = _CONDITION.read(entry, "a condition")
     specs, name = as_specs(given.get("shifts")), given.get("name")
-    if len(swept := [key for key in ("eps", "factors") if given.get(key) is not None]) == 2:
+    if len(swept := [key for key in ("eps", "factors") if key in given]) == 2:
         raise InputError("eps and factors are two names for the sizes of a condition. Keep one.")
     if swept:
-        return _sweep(name, specs, fields.amount(given[swept[0]], swept[0], 0))
+        return _sweep(name, specs, given[swept[0]])
     shifts = tuple(map(resolve, specs))
     name = str(name or " + ".join(_label(shift, with_size=True) for shift in shifts) or "clean")
     if len(shifts) == 1 and shifts[0].size is not None and shifts[0].actor is None:
@@ -120,7 +121,7 @@ def _expand(entry: Any) -> list[Condition]:
     return [Condition(name, shifts)]
 
 
-def _sweep(name: Any, specs: tuple[ShiftSpec, ...], sizes: fields.Amount) -> list[Condition]:
+def _sweep(name: Any, specs: tuple[ShiftSpec, ...], sizes: float | tuple[float, ...]) -> list[Condition]:
     swept = [sized(spec, 0) is not spec for spec in specs]
     if not any(swept):
         raise InputError("eps has no shift to act on. Leave the size out of the params of each shift to sweep.")
@@ -145,7 +146,7 @@ def _axis(shifts: tuple[Resolved, ...], swept: list[bool]) -> tuple[str, float |
 def _label(shift: Resolved, *, with_size: bool) -> str:
     """Target and mode, with each setting that tells it from its like."""
     kind = shift.kind
-    shown = {k: v for k, v in shift.params.items() if (with_size if k in kind.size else v != kind.params[k].default)}
+    shown = {k: v for k, v in shift.params.items() if (with_size if k in kind.size else v != kind.default(k))}
     if shift.schedule != Schedule():
         shown.update({key: value for key, value in asdict(shift.schedule).items() if value or key == "start"})
     what = shown.pop("param", shift.target)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -22,10 +22,9 @@ from torchstress.rl.layout import ObservationLayout
 from torchstress.rl.policy import Actor, Policy
 from torchstress.rl.result import PolicyResult
 from torchstress.rl.shifts.attack import search_findings
-from torchstress.runtime.cost import Budget
 from torchstress.runtime.samples import Samples, Shard
 from torchstress.runtime.shards import Job, Trial
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.study import Options, RunOptions, Study
 
 _SIDE_BY_SIDE = 32
 _ATTACK_WORK = 4.0
@@ -37,17 +36,9 @@ def evaluate(
     grid: str | os.PathLike[str] | Mapping[str, Any] | RobustConfig,
     *,
     episodes: int | None = None,
-    seed: int | None = None,
     num_envs: int | None = None,
-    device: str | torch.device | None = None,
     name: str = "policy",
-    batch_size: int | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    shard_size: int | None = None,
-    distributed: bool | None = None,
-    verbose: bool = False,
-    budget: Budget | None = None,
-    confirm: bool = False,
+    **options: Unpack[RunOptions],
 ) -> PolicyResult:
     """Play the same episodes, with reset seeds `seed`, `seed + 1`, ..., under every condition of a grid.
 
@@ -56,17 +47,10 @@ def evaluate(
             condition attacks it, it may be a NumPy function of one observation or of a batch.
         grid: A YAML file or its dict, with `env_id` and `conditions`; or a `RobustConfig`.
         episodes: Per condition, at most a million. By default the grid's, or 20.
-        seed: The first reset seed. By default the grid's, or 0.
         num_envs: The episodes that run side by side and are stored together; 32 by default.
-        device: Where the actor runs. By default it stays where it is.
         name: The policy's name in the result.
-        batch_size: The most observations in one call of the actor. By default, what fits.
-        checkpoint_dir: A folder for finished episodes, from which an interrupted run resumes.
-        shard_size: The name that the other studies have for `num_envs`.
-        distributed: Share the episodes among the processes of `torchrun`. By default, where it launched this one.
-        verbose: Show a progress bar.
-        budget: The time and cost above which the run needs `confirm`. By default there is no limit.
-        confirm: Run even above the budget.
+        **options: The `RunOptions`. `seed` is the first reset seed, by default the grid's. `shard_size` is
+            `num_envs`. Without a `device` the actor stays where it is.
 
     Returns:
         Every episode's return, length and success, `[condition, episode]`. The first condition has no shifts.
@@ -78,34 +62,23 @@ def evaluate(
     """
     plan = EvaluationGrid.read(grid)
     episodes = plan.episodes if episodes is None else as_episodes(episodes)
-    seed = plan.seed if seed is None else as_count(seed, "seed", 0)
-    if seed + episodes > 2**62:
+    if options.get("seed") is None:
+        options["seed"] = plan.seed
+    run = Options.of(options)
+    if (seed := run.seed) + episodes > 2**62:
         raise InputError(f"seed is {seed}. Give one below 2**62.")
-    if None not in (num_envs, shard_size) and num_envs != shard_size:
-        raise InputError(f"num_envs is {num_envs} and shard_size {shard_size}, but they are one setting. Give one.")
-    size = _SIDE_BY_SIDE if num_envs is None else as_count(num_envs, "num_envs")
-    options = Options(
-        device=device,
-        seed=seed,
-        batch_size=batch_size,
-        checkpoint_dir=checkpoint_dir,
-        shard_size=shard_size,
-        distributed=distributed,
-        verbose=verbose,
-        budget=budget,
-        confirm=confirm,
-    )
-    size, task, seeds = (
-        options.shard_size or size,
-        EnvFactory(plan.env_id, plan.env_kwargs),
-        torch.arange(seed, seed + episodes),
-    )
+    if None not in (num_envs, run.shard_size) and num_envs != run.shard_size:
+        raise InputError(f"num_envs is {num_envs} and shard_size {run.shard_size}, but they are one setting. Give one.")
+    size = run.shard_size or (_SIDE_BY_SIDE if num_envs is None else as_count(num_envs, "num_envs"))
+    task, seeds = EnvFactory(plan.env_id, plan.env_kwargs), torch.arange(seed, seed + episodes)
     with task.fresh([seed]) as simulators:
         [env] = simulators.envs
-        policy = Policy(actor, ObservationLayout(env.observation_space), executed_space(env), device, batch_size)
+        policy = Policy(
+            actor, ObservationLayout(env.observation_space), executed_space(env), run.device, run.batch_size
+        )
         task_name = env.spec.id if env.spec else type(env.unwrapped).__name__
-    with Study(name, options, actor, engine=policy.engine) as study:
-        is_shared = checkpoint_dir is not None or study.team.size > 1
+    with Study(name, run, actor, engine=policy.engine) as study:
+        is_shared = run.checkpoint_dir is not None or study.team.size > 1
         identity = (task_identity(task), actor_identity(actor)) if is_shared else None
         for condition in plan.conditions:  # a bad condition is refused now, not after the ones before it
             with fields.located(f"Condition {condition.name!r}"):
@@ -130,9 +103,7 @@ def evaluate(
             "reports_success": any(header["reports_success"] for job in merged for header in job.headers),
             "is_estimate": any(shift.is_attack for condition in plan.conditions for shift in condition.shifts),
         },
-        provenance=study.provenance(
-            num_envs=size, env_kwargs=repr(plan.env_kwargs), weights=study.weights_sha256, **versions()
-        ),
+        provenance=study.provenance(env_kwargs=repr(plan.env_kwargs), **versions()),
         findings=[*policy.findings, *findings],
     )
     return study.finish(result)

@@ -55,8 +55,6 @@ def _write_gravity(simulator: Simulator, values: np.ndarray) -> None:
 
 
 class Box2D(Simulator):
-    name = "Box2D"
-
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         homes = (cls.__module__.removeprefix(f"{_PACKAGE}.") for cls in type(env).__mro__)

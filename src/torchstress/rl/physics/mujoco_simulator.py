@@ -65,8 +65,6 @@ def stepper(env: Any) -> Any:
 
 
 class MuJoCo(Simulator):
-    name = "MuJoCo"
-
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._written: set[str] = set()

@@ -28,8 +28,6 @@ class Parameter:
 class Simulator:
     """The engine of an unwrapped environment."""
 
-    name = "simulator"
-
     def __init__(self, env: Any) -> None:
         self.env = env
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats
+from torchstress.core import stats, stored
 from torchstress.core.result import Result
-from torchstress.core.sections import Block, Section, Table
+from torchstress.core.sections import Section, Table
 
 _SIGNIFICANCE = 0.05
 _SMALLEST_EXCESS = 0.01
@@ -22,20 +22,12 @@ class InteractionResult(Result):
     kind = "probing.interactions"
     title = "Interactions of transforms"
 
-    @property
-    def chains(self) -> list[str]:
-        """The chains' names."""
-        return self.axes["chain"]
-
-    @property
-    def omega(self) -> Tensor:
-        """`[chain, N]`: the distance between the outputs on the clean and the transformed sample."""
-        return self.arrays["omega"]
-
-    @property
-    def sum_of_parts(self) -> Tensor:
-        """The omegas of each chain's steps, taken alone and added."""
-        return self.arrays["sum_of_parts"]
+    chains: list[str] = stored.axis("chain")
+    """The chains' names."""
+    omega: Tensor = stored.array("omega")
+    """`[chain, N]`: the distance between the outputs on the clean and the transformed sample."""
+    sum_of_parts: Tensor = stored.array("sum_of_parts")
+    """The omegas of each chain's steps, taken alone and added."""
 
     @property
     def excess(self) -> Tensor:
@@ -103,5 +95,4 @@ class InteractionResult(Result):
         ]
         caption = f"The {len(rows)} of {len(self.chains)} chains that most exceed their steps; p is Holm-adjusted."
         columns = ["chain", "omega", "sum of parts", "excess (95%)", "p", "worse together"]
-        blocks: list[Block] = [Table(columns, rows, caption)]
-        return [Section("Interactions", blocks)]
+        return [Section("Interactions", [Table(columns, rows, caption)])]

@@ -1,10 +1,9 @@
 """`StructureProbe`: how far a model's output moves under each transform, and under chains of them."""
 
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -14,11 +13,10 @@ from torchstress.core.describing import describe
 from torchstress.core.distances.label_distances import AnswerDistance
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.runtime.cost import Budget
 from torchstress.runtime.fingerprint import weights_hash
 from torchstress.runtime.placement import choose_device, data_device
 from torchstress.runtime.shards import Job, Merged
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.study import Options, RunOptions, Study
 from torchstress.studies.structure.conditions import Condition, Step
 from torchstress.studies.structure.corpus import Corpus
 from torchstress.studies.structure.interactions import InteractionResult
@@ -49,9 +47,7 @@ class StructureProbe:
         layer: The name of a submodule, on whose output the distance is taken. By default the model's output.
         intensities: Numbers from 0 to 1. By default 0, 0.1, ..., 1.
         class_names: The names of the columns of the model's scores.
-        batch_size: Samples per model call. By default as many as fit.
-        device: Where to run. By default a GPU, if there is one.
-        seed: Decides the transforms' noise and the random chains.
+        **options: `RunOptions` for all its scans. The `seed` also decides the random chains.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
@@ -67,9 +63,7 @@ class StructureProbe:
         layer: str | None = None,
         intensities: Iterable[float] | None = None,
         class_names: Sequence[str] | None = None,
-        batch_size: int | None = None,
-        device: str | torch.device | None = None,
-        seed: int = 0,
+        **options: Unpack[RunOptions],
     ) -> None:
         if isinstance(transforms, torch.nn.Module) and not isinstance(transforms, Transform | torch.nn.ModuleList):
             raise InputError(
@@ -82,8 +76,8 @@ class StructureProbe:
         if layer is not None and isinstance(self.distance, AnswerDistance):
             raise InputError("A layer's output is not an answer. With layer, use a distance such as 'l2' or 'cosine'.")
         self.intensities = even_levels(11) if intensities is None else checks.as_levels(intensities)
-        self.layer, self.class_names, self.batch_size, self.device = layer, class_names, batch_size, device
-        self.seed = checks.as_count(seed, "seed", 0)
+        self.layer, self.class_names, self.options = layer, class_names, options
+        Options.of(options)  # a bad one is refused now
 
     def scan(
         self,
@@ -96,12 +90,7 @@ class StructureProbe:
         tolerance: float = 0.01,
         n_points: int = SCAN_POINTS,
         flip_above: float | None = None,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
-        shard_size: int | None = None,
-        distributed: bool | None = None,
-        verbose: bool = False,
-        budget: Budget | None = None,
-        confirm: bool = False,
+        **options: Unpack[RunOptions],
     ) -> ProbeResult:
         """Measure how far the output moves under each transform at each intensity.
 
@@ -114,18 +103,14 @@ class StructureProbe:
             tolerance: How closely a threshold is bisected, in intensity.
             n_points: How many intensities are scanned before that.
             flip_above: Find where omega first exceeds this, and not where the answer changes.
-            checkpoint_dir: A folder for finished shards, from which an interrupted run resumes.
-            shard_size: Samples per shard.
-            distributed: Whether to share the work with the other processes. By default, only under `torchrun`.
-            verbose: Whether to print an estimate and a progress bar.
-            budget: A limit on the estimated time and cost. By default there is none.
-            confirm: Run even above the budget.
+            **options: `RunOptions`, which replace the probe's.
 
         Returns:
             The response matrix `[transform, intensity]`, with the values of each sample.
         """
+        run = Options.of(self.options | options)
         if not isinstance(chains, Iterable):
-            chains = self.random_chains(checks.as_count(chains, "chains", 0))
+            chains = random_chains(self, checks.as_count(chains, "chains", 0), run.seed)
         search = None
         if thresholds or flip_above is not None:
             above = None if flip_above is None else checks.as_number(flip_above, "flip_above")
@@ -133,17 +118,11 @@ class StructureProbe:
             search = ThresholdSearch(
                 len(self.transforms), levels, checks.as_number(tolerance, "tolerance", 1e-6, 1), above
             )
-        options = Options(
-            checkpoint_dir=checkpoint_dir,
-            shard_size=shard_size,
-            distributed=distributed,
-            verbose=verbose,
-            budget=budget,
-            confirm=confirm,
-        )
-        return self._run(model, x, y, self.intensities, list(chains), search, options)
+        return self._run(model, x, y, self.intensities, list(chains), search, run)
 
-    def interactions(self, model: Any, x: Any, y: Any = None, *, intensity: float = 0.3) -> InteractionResult:
+    def interactions(
+        self, model: Any, x: Any, y: Any = None, *, intensity: float = 0.3, **options: Unpack[RunOptions]
+    ) -> InteractionResult:
         """Compare every ordered pair of transforms with the sum of the two alone.
 
         Args:
@@ -151,6 +130,7 @@ class StructureProbe:
             x: Samples, as for `scan`.
             y: Labels `[N]`, which are optional.
             intensity: That of both steps, from 0 to 1.
+            **options: `RunOptions`, which replace the probe's.
 
         Returns:
             Each pair's omega, and which pairs are `superlinear`.
@@ -161,26 +141,10 @@ class StructureProbe:
         pairs = [
             TransformChain([(a, level), (b, level)]) for a, b in itertools.permutations(self.transforms.values(), 2)
         ]
-        result = self._run(model, x, y, [level], pairs, None, Options())
+        result = self._run(model, x, y, [level], pairs, None, Options.of(self.options | options))
         assert result.interactions is not None
         result.interactions.provenance, result.interactions.findings = result.provenance, result.findings
         return result.interactions
-
-    def random_chains(
-        self, n_chains: int, *, max_length: int = 3, intensities: Sequence[float] | None = None
-    ) -> list[TransformChain]:
-        """Draw chains of the probe's transforms from its seed.
-
-        Args:
-            n_chains: How many.
-            max_length: The most steps in a chain.
-            intensities: Each step gets one of these. By default 0.3, 0.6 and 1.
-
-        Returns:
-            The chains, for `scan(chains=...)`.
-        """
-        transforms = list(self.transforms.values())
-        return TransformChain.generate_chains(transforms, max_length, intensities, n_chains, _CHAIN_SEED + self.seed)
 
     def _conditions(self, chains: Sequence[TransformChain]) -> tuple[list[Transform], list[Condition], list[str]]:
         """The probe's transforms and any others that the chains use; each chain as a condition; their names."""
@@ -222,10 +186,10 @@ class StructureProbe:
         with torch.inference_mode(False):
             corpus = Corpus(x, y, transforms)
             observer = Observer(model, self.distance, self.layer, self.class_names)
-            device = choose_device(self.device, observer.model, data=data_device(x))
-            options = replace(options, device=device, seed=self.seed, batch_size=self.batch_size)
+            device = choose_device(options.device, observer.model, data=data_device(x))
+            options = replace(options, device=device)
             with Study("probe", options, observer, modules=transforms) as study, observer.watching():
-                responses = Responses(study.engine, observer, corpus, transforms, conditions, search, self.seed)
+                responses = Responses(study.engine, observer, corpus, transforms, conditions, search, options.seed)
                 settings = ("probe", transforms, conditions, search, corpus.labels)
                 job = Job(settings, responses, len(conditions), responses.replay)
                 (merged,) = study.run(corpus.samples, [job], shard_size=corpus.shard_size)
@@ -267,6 +231,13 @@ class StructureProbe:
             parts=parts,
         )
         return study.finish(result)
+
+
+def random_chains(
+    probe: StructureProbe, count: int, seed: int, max_length: int = 3, intensities: Sequence[float] | None = None
+) -> list[TransformChain]:
+    transforms = list(probe.transforms.values())
+    return TransformChain.generate_chains(transforms, max_length, intensities, count, _CHAIN_SEED + seed)
 
 
 def _chain_arrays(

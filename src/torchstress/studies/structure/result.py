@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats
+from torchstress.core import stats, stored
 from torchstress.core.errors import InputError, MissingExtraError
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Curve, Curves, HeatMap, Section, Table
@@ -23,25 +23,19 @@ class ProbeResult(Result):
     kind = "probing.structure"
     title = "Structure probe"
 
-    @property
-    def transforms(self) -> list[str]:
-        """The transforms' names."""
-        return self.axes["transform"]
-
-    @property
-    def intensities(self) -> list[float]:
-        """The intensities, from 0 to 1."""
-        return self.axes["intensity"]
+    transforms: list[str] = stored.axis("transform")
+    """The transforms' names."""
+    intensities: list[float] = stored.axis("intensity")
+    """The intensities, from 0 to 1."""
+    omega: Tensor = stored.array("omega")
+    """`[transform, intensity, N]`: the distance between the outputs on the clean and the transformed sample."""
+    interactions: InteractionResult | None = stored.part("interactions")
+    """The chains, if any were run."""
 
     @property
     def is_invariant(self) -> Tensor:
         """Bool `[transform]`."""
         return torch.tensor(self.metadata["is_invariant"])
-
-    @property
-    def omega(self) -> Tensor:
-        """`[transform, intensity, N]`: the distance between the outputs on the clean and the transformed sample."""
-        return self.arrays["omega"]
 
     @property
     def matrix(self) -> Tensor:
@@ -91,12 +85,6 @@ class ProbeResult(Result):
     def median_thresholds(self) -> dict[str, float]:
         """The intensity by which half the samples have flipped; infinity where half never do."""
         return dict(zip(self.transforms, self.thresholds.median(1).values.tolist(), strict=True))
-
-    @property
-    def interactions(self) -> InteractionResult | None:
-        """The chains, if any were run."""
-        part = self.parts.get("interactions")
-        return part if isinstance(part, InteractionResult) else None
 
     def topology(self) -> Topology:
         """Clusters and loops of transforms. Needs the `topology` extra."""
