@@ -137,7 +137,7 @@ def test_the_worst_case_experiments_and_compare(tmp_path):
     assert "channel-Linf" in worst.report(tmp_path / "worst.html").read_text()
     settings = {"attack": "pgd", "eps": 0.12, "severities": [0, 1], "verbose": False, **OWN}
     results = ts.CompositionalExperiment({"a": MODEL, "b": lambda x: MODEL(x) + 0.1}, X, Y, ["none"], **settings).run()
-    assert results.compute_auc("a", "none") == pytest.approx(worst_rmse(0.06), abs=1e-5)
+    assert float(results.sweeps["a"].auc[0]) == pytest.approx(worst_rmse(0.06), abs=1e-5)
     assert "RMSE by intensity" in results.report(tmp_path / "both.html").read_text()
     assert ts.compare(results).worse
     classified = ts.sweep(lambda x: x.mean((2, 3)), X, [0] * 12, ["none"], [0, 1])

@@ -42,10 +42,10 @@ from .studies.compare.compare import compare as compare
 from .studies.curve import robustness_curve as robustness_curve
 from .studies.diagnose.diagnose import diagnose as diagnose
 from .studies.experiment.experiment import CompositionalExperiment as CompositionalExperiment
-from .studies.experiment.results import CompositionalResults as CompositionalResults
 from .studies.structure.probe import StructureProbe as StructureProbe
 from .studies.sweep.evaluation import EvaluationResult as EvaluationResult
 from .studies.sweep.result import SweepResult as SweepResult
+from .studies.sweep.results import CompositionalResults as CompositionalResults
 from .studies.sweep.sweep import sweep as sweep
 from .studies.transfer.transfer import transfer as transfer
 from .studies.worst_case.worst_case import worst_case as worst_case

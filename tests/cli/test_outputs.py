@@ -115,7 +115,7 @@ def test_a_latin_1_file_name_reaches_every_output(sweep):
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     assert sweep("--out r --csv t.csv --markdown t.md --report p.html", f"{name}:build") == 0
-    assert ts.load("r").get_models() == [r"caf\xe9.py:build"]  # as text that every output can hold
+    assert list(ts.load("r").sweeps) == [r"caf\xe9.py:build"]  # as text that every output can hold
     assert all("caf" in Path(file).read_text(encoding="utf-8") for file in ("t.csv", "t.md", "p.html"))
 
 

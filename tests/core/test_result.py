@@ -72,8 +72,9 @@ def test_stored_examples_open_whole(path, tmp_path):
     stored = ts.load(path)
     assert stored.kind == path.stem
     assert str(stored)
-    again = records.read(stored.save(tmp_path))
-    assert records.digest(again.arrays) == records.digest(records.read(path).arrays)
+    first, again = records.read(path).arrays, records.read(stored.save(tmp_path)).arrays
+    assert records.digest({name: again[name] for name in first}) == records.digest(first)
+    assert all(name.endswith("metrics") for name in again.keys() - first.keys())  # which old sweeps lack
 
 
 def test_a_stored_experiment_keeps_its_values():

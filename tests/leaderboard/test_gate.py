@@ -159,7 +159,7 @@ def test_a_fast_result_is_refused_with_every_violation(run):
     with pytest.raises(ts.ProtocolError) as error:
         experiment.run().compare_to_leaderboard("m", "cifar10", "Linf")
     reasons = [violation.partition("=")[0].partition(":")[0] for violation in error.value.violations]
-    assert reasons == ["evidence", "attack", "eps", "scenario", "n_samples"]
+    assert reasons == ["evidence", "attack", "eps", "transform", "n_samples"]
 
 
 class Official:

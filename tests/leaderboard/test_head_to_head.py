@@ -26,7 +26,7 @@ def test_the_top_of_the_board_is_ranked_with_a_paired_test(contest):
     first, second = [entry.name for entry in ts.Leaderboard() if entry.name in zoo.zoo_names("cifar10", "Linf")][:2]
     mine, twin, stranger = contest.standings
     assert [(row["position"], row["model"]) for row in contest.standings] == [(1, "mine"), (1, second), (3, first)]
-    assert mine["accuracy"] == pytest.approx(float(contest.sweeps["mine"].accuracy.mean()))
+    assert mine["accuracy"] == pytest.approx(float(contest.sweeps["mine"].accuracy[0, 1]))
     assert (twin["gain"], twin["worse"], stranger["worse"]) == (0, 0, 2)
     assert stranger["gain_high"] < 0
     assert f"cannot be told from that of {second}." in contest.verdict()[0]

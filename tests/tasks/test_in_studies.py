@@ -14,6 +14,7 @@ from tests.support.tasks import CASES, segmenter
 from tests.support.team import free_port
 from torchstress.attacks import PGD
 from torchstress.core.errors import InputError
+from torchstress.core.metric_names import metric_label
 from torchstress.studies.sweep.resampling import resampled_cells
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.core.errors.TorchstressWarning")
@@ -46,7 +47,7 @@ def test_a_sweep_under_attack_is_the_same_in_any_batches_resumed_and_reopened(ta
         assert (opened.metric(name) <= high).all()
     assert f"{whole.metrics[0]}_low" in opened.rows()[0]
     opened.report(tmp_path / "report.html")
-    assert f"{whole.heading} of model" in (tmp_path / "report.html").read_text()
+    assert f"{metric_label(whole.measure, opens_sentence=True)} of model" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.slow

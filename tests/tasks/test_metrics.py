@@ -10,6 +10,7 @@ from torch.nn import functional
 import torchstress as ts
 from tests.support.tasks import CASES, segmenter
 from torchstress.core.errors import InputError
+from torchstress.core.stats import draws_interval, draws_p_value
 from torchstress.studies.sweep import resampling
 from torchstress.tasks import MultiLabel, Regression, Segmentation, maps
 from torchstress.tasks.resampling import resampled
@@ -113,10 +114,10 @@ def test_the_bootstrap_of_a_mean_is_students_t():
     error = torch.rand(30, generator=torch.Generator().manual_seed(0))
     statistics = {"errors": torch.stack([error, error, torch.ones(30)], 1)[None]}
     draws = resampling.resampled_cells(Regression(), "mae", statistics, error)[0]
-    low, high = resampling.interval(error.mean(), draws, 30)
+    low, high = draws_interval(error.mean(), draws, 30)
     exact = stats.ttest_1samp(error, 0.4)
     assert float(high - low) == pytest.approx(np.diff(exact.confidence_interval())[0], rel=0.1)
-    assert resampling.p_value(float(error.mean()) - 0.4, draws, 30) == pytest.approx(exact.pvalue, rel=0.4)
+    assert draws_p_value(float(error.mean()) - 0.4, draws, 30) == pytest.approx(exact.pvalue, rel=0.4)
     own = type("Own", (ts.tasks.Task,), {"metric": staticmethod(Regression().metric)})()
     by_loop = resampled(own, "mae", {"errors": statistics["errors"][0]}, error, counts := torch.full((2, 30), 2))
     assert by_loop.tolist() == pytest.approx([float(error.mean())] * len(counts))

@@ -7,7 +7,7 @@ from torchstress.cli import inputs, options, outputs, study
 from torchstress.core.errors import InputError
 from torchstress.loading.models import LoadedModel
 from torchstress.studies.experiment.experiment import CompositionalExperiment
-from torchstress.studies.experiment.results import CompositionalResults
+from torchstress.studies.sweep.results import CompositionalResults
 from torchstress.transforms import get_all_perturbations, get_corruptions
 
 

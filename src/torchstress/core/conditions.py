@@ -21,15 +21,19 @@ class Condition:
         correct: Bool `[N]`.
         name: Conditions of two results are paired by it.
         settings: What must be equal too, such as the attack's steps. Empty for clean input.
-        figures: Each metric that was resampled: its value and its draws.
+        figures: The task's metrics, the leading one first. Without any, that is the accuracy.
+        draws: The bootstrap draws of those that were resampled.
         unattacked: The same condition before the attack, where a transform comes first.
+        is_flattened: Whether the attack leaves too little to rank models by.
     """
 
     correct: Tensor
     name: str = CLEAN
     settings: Mapping[str, Any] = field(default_factory=dict)
-    figures: Mapping[str, tuple[float, Tensor]] = field(default_factory=dict)
+    figures: Mapping[str, float] = field(default_factory=dict)
+    draws: Mapping[str, Tensor] = field(default_factory=dict)
     unattacked: "Condition | None" = None
+    is_flattened: bool = False
 
 
 def attack_condition(attack: str, norm: str, eps: float, recorded: Any) -> tuple[str, dict[str, Any]]:

@@ -19,7 +19,7 @@ MODULES = {
     "security.evasion": "security.evasion_result",
     "security.poisoning": "security.poisoning_result",
     "security.report": "security.summary",
-    "vision.compositional": "studies.experiment.results",
+    "vision.compositional": "studies.sweep.results",
     "vision.head_to_head": "leaderboard.head_to_head",
     "vision.ranking": "leaderboard.ranking",
     "vision.robustbench": "leaderboard.result",

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor
 
@@ -22,14 +22,32 @@ from torchstress.core.text import exports, sections_text
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["Result", "load"]
-
 _FILE_IN_FOLDER = "result.safetensors"
 _OTHER_FORMATS = re.compile(
     r"\.(jsonl?|[ct]sv|txt|md|tex|html?|pdf|png|xlsx|parquet|ya?ml|toml|np[yz]|pkl|pth?|ckpt|py)"
 )
 _LONGEST_SETTING = 100
 _KINDS: dict[str, type["Result"]] = {}
+_REQUIRED: Any = object()
+_Value = TypeVar("_Value")
+
+
+class Field(Generic[_Value]):
+    """An attribute of a result that is kept in its metadata, under its own name or `key`."""
+
+    def __init__(self, default: _Value = _REQUIRED, *, key: str = "") -> None:
+        self.default, self.key = default, key
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = self.key or name
+
+    def __get__(self, result: "Result | None", owner: type | None = None) -> _Value:
+        if result is None:
+            return self  # type: ignore[return-value]
+        return result.metadata[self.key] if self.default is _REQUIRED else result.metadata.get(self.key, self.default)
+
+    def __set__(self, result: "Result", value: _Value) -> None:
+        result.metadata[self.key] = value
 
 
 class Result:
@@ -98,22 +116,14 @@ class Result:
         return pd.DataFrame(self.rows())
 
     def to_csv(self, path: str | os.PathLike[str]) -> Path:
-        """Write the summary, with one row per condition.
-
-        Args:
-            path: The CSV file.
-
-        Returns:
-            The file that was written.
-        """
+        """Write the summary, with one row per condition, and give the file's path."""
         return records.write_atomic(path, exports.csv_text(self.rows()))
 
     def to_json(self) -> str:
         """The summary as JSON text, without per-sample values. NaN and infinity become null.
 
-        Returns:
-            An object with `kind`, `verdict`, `rows`, `findings`, `metadata` (the settings), `provenance`, and
-            `parts`, which holds such an object for each part by its name.
+        It is an object with `kind`, `verdict`, `rows`, `findings`, `metadata` (the settings), `provenance`, and
+        `parts`, which holds such an object for each part by its name.
         """
         return exports.json_text(self._summary())
 
@@ -155,27 +165,16 @@ class Result:
         }
 
     def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Write one self-contained HTML page.
-
-        Args:
-            path: A name that ends in .html, or a folder.
-
-        Returns:
-            The file that was written.
-        """
+        """Write one self-contained HTML page to a name that ends in .html or into a folder, and give its path."""
         from torchstress.report import write_report
 
         return write_report(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write everything to one safetensors file, which `torchstress.load` opens.
+        """Write everything to one safetensors file, which `torchstress.load` opens, and give its path.
 
-        Args:
-            path: A file. A folder, a path that ends in a slash or one with no suffix gets `result.safetensors`
-                inside it. A suffix of another format, such as .json, gives a warning; the result is still saved.
-
-        Returns:
-            The file that was written.
+        A folder, a path that ends in a slash or one with no suffix gets `result.safetensors` inside it. A suffix of
+        another format, such as .json, gives a warning; the result is still saved.
         """
         target = result_file(path)
         arrays: dict[str, Tensor] = {}
@@ -191,14 +190,7 @@ class Result:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a saved result of this class. Nothing is unpickled.
-
-        Args:
-            path: The file or folder that `save` was given.
-
-        Returns:
-            The result, as the class that saved it.
-        """
+        """Open the file or folder that `save` was given, if it holds this class. Nothing is unpickled."""
         source = Path(path).expanduser()
         record = records.read(source / _FILE_IN_FOLDER if source.is_dir() else source)
         if "kind" not in record.header:

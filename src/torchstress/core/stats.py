@@ -10,17 +10,6 @@ from torch import Tensor
 
 from torchstress.core.errors import InputError
 
-__all__ = [
-    "PairedTest",
-    "area_under_curve",
-    "bootstrap_interval",
-    "holm",
-    "mean_interval",
-    "paired_test",
-    "robustness_index",
-    "wilson_interval",
-]
-
 
 def _float64(values: Tensor) -> Tensor:
     """Apple's GPUs have no float64."""
@@ -33,15 +22,7 @@ def share(mask: Tensor) -> Tensor:
 
 
 def wilson_interval(mask: Tensor, level: float = 0.95) -> tuple[Tensor, Tensor]:
-    """Wilson's (1927) score interval for a fraction.
-
-    Args:
-        mask: Bool `[..., N]`, with the samples on the last axis.
-        level: The confidence level.
-
-    Returns:
-        The lower and upper ends `[...]`.
-    """
+    """Wilson's (1927) score interval for the fraction of a bool `[..., N]` that is true."""
     return wilson_bounds(share(mask), mask.shape[-1], level)
 
 
@@ -54,15 +35,7 @@ def wilson_bounds(p: Tensor, n: Tensor | int, level: float = 0.95) -> tuple[Tens
 
 
 def mean_interval(values: Tensor, level: float = 0.95) -> tuple[Tensor, Tensor]:
-    """Student's interval for a mean.
-
-    Args:
-        values: `[..., N]`, with the samples on the last axis.
-        level: The confidence level.
-
-    Returns:
-        The lower and upper ends `[...]`; NaN for a single sample.
-    """
+    """Student's interval for the mean of `[..., N]`; NaN for a single sample."""
     from scipy.stats import t
 
     values, n = _float64(values), values.shape[-1]
@@ -79,18 +52,9 @@ def bootstrap_interval(
     draws: int = 1000,
     seed: int = 0,
 ) -> tuple[float, float]:
-    """The percentile bootstrap interval of a statistic.
+    """The percentile bootstrap interval of `statistic`, a function from resampled values `[draws, M]` to `[draws]`.
 
-    Args:
-        values: `[..., N]`. The last axis is resampled; the others are repeated measures of one sample, and stay
-            together.
-        statistic: A function from resampled values `[draws, M]` to `[draws]`.
-        level: The confidence level.
-        draws: The number of resamples.
-        seed: Decides the resamples.
-
-    Returns:
-        The lower and upper ends.
+    The last axis of `values` is resampled; the others are repeated measures of one sample, and stay together.
     """
     n = values.shape[-1]
     by_sample = values.detach().cpu().double().reshape(-1, n).T
@@ -105,47 +69,50 @@ def bootstrap_interval(
 
 
 def robustness_index(omega: Tensor, weights: Sequence[float] = (0.5, 0.3, 0.2)) -> Tensor:
-    """0.5 mean + 0.3 P75 + 0.2 P95 of the displacements: the formula of both DRI and MRI.
-
-    Args:
-        omega: Displacements `[..., N]`.
-        weights: Of the mean, the 75th and the 95th percentile.
-
-    Returns:
-        The index `[...]`, in the units of omega. Lower is more robust.
-    """
+    """0.5 mean + 0.3 P75 + 0.2 P95 of the displacements `[..., N]`: both DRI and MRI. Lower is more robust."""
     values = omega.detach().cpu().double().numpy()
     p75, p95 = np.quantile(values, [0.75, 0.95], axis=-1)
     return torch.as_tensor(weights[0] * values.mean(-1) + weights[1] * p75 + weights[2] * p95)
 
 
 def area_under_curve(x: Sequence[float], y: Tensor) -> Tensor:
-    """The trapezoid area under a curve divided by its span: the curve's mean height.
-
-    Args:
-        x: The K positions, in any order.
-        y: The values `[..., K]`.
-
-    Returns:
-        `[...]`, in the units of `y`.
-    """
+    """The trapezoid area under `y` `[..., K]` at the positions `x`, in any order, over their span: the mean height."""
     position, order = torch.tensor(list(x), dtype=torch.float64).sort()
     if len(position) == 1:
         return y[..., 0].cpu().double()
     return torch.trapezoid(y.cpu().double()[..., order], position) / (position[-1] - position[0])
 
 
+def _draws_error(draws: Tensor, n_samples: int) -> tuple[Tensor, float]:
+    """The standard error and its degrees of freedom. For a mean, many draws give Student's."""
+    draws, n = draws.double(), max(n_samples - 1, 1)
+    spread = (draws - draws.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
+    scale = (n_samples / n) ** 0.5 if n_samples > 1 else torch.nan
+    return spread * scale, 1 / (1 / n + 1 / max(draws.shape[-1] - 1, 1))
+
+
+def draws_interval(value: Tensor, draws: Tensor, n_samples: int, *, is_fraction: bool = False) -> tuple[Tensor, Tensor]:
+    """The 95% interval of `value` `[...]`, from its bootstrap `draws` `[..., draws]`."""
+    from scipy.stats import t
+
+    error, freedom = _draws_error(draws, n_samples)
+    half = error * float(t.ppf(0.975, freedom))
+    low, high = value - half, value + half
+    return (low.clamp_min(0), high.clamp_max(1)) if is_fraction else (low, high)
+
+
+def draws_p_value(difference: float, draws: Tensor, n_samples: int) -> float:
+    """Two-sided, from the `draws` of a paired `difference`. Never below what flipping every sample's sign can give."""
+    from scipy.stats import t
+
+    error, freedom = _draws_error(draws, n_samples)
+    ratio = float(abs(difference) / error)
+    return 1.0 if ratio != ratio else min(1.0, max(2 * float(t.sf(ratio, freedom)), 0.5 ** (n_samples - 1)))
+
+
 @dataclass(frozen=True)
 class PairedTest:
-    """The outcome of `paired_test`.
-
-    Args:
-        difference: The second accuracy minus the first, as a fraction.
-        interval: Its confidence interval.
-        p_value: Two-sided.
-        only_first: How many samples only the first model got right.
-        only_second: How many only the second got right.
-    """
+    """The second accuracy minus the first, its interval, the two-sided p-value, and what only one of them got right."""
 
     difference: float
     interval: tuple[float, float]
@@ -155,26 +122,25 @@ class PairedTest:
 
 
 def paired_test(first: Tensor, second: Tensor, level: float = 0.95) -> PairedTest:
-    """McNemar's exact two-sided test, with Agresti and Min's interval for the difference.
+    """Test two models' verdicts `[N]`, or their means over `[conditions, N]`, on the same samples.
 
-    Args:
-        first: Bool `[N]`: the samples that one model got right.
-        second: The same for another model, on the same samples.
-        level: The confidence level.
-
-    Returns:
-        The difference in accuracy, its interval and the p-value.
+    The test is McNemar's exact one, or for several conditions the permutation test of which that is the special case.
+    The interval is Agresti and Min's, so equal verdicts still leave room for a difference.
     """
     from scipy.stats import binom
 
     if first.shape != second.shape:
         raise InputError(f"A paired test needs the same samples, but there are {len(first)} and {len(second)}.")
-    n, lost, won = len(first), int((first & ~second).sum()), int((~first & second).sum())
-    p_value = min(1.0, 2 * float(binom.cdf(min(lost, won), lost + won, 0.5))) if lost + won else 1.0
-    centre = (won - lost) / (n + 2)
-    spread = (lost + won + 1 - (won - lost) * centre) ** 0.5 / (n + 2)
-    half = NormalDist().inv_cdf(0.5 + level / 2) * spread
-    return PairedTest((won - lost) / n, (max(-1.0, centre - half), min(1.0, centre + half)), p_value, lost, won)
+    gaps = torch.atleast_2d(second.long() - first.long())
+    (count, n), lost, won = gaps.shape, int((gaps < 0).sum()), int((gaps > 0).sum())
+    if count > 1:
+        p_value = sign_flip_p_value(gaps.sum(0))
+    else:
+        p_value = min(1.0, 2 * float(binom.cdf(min(lost, won), lost + won, 0.5))) if lost + won else 1.0
+    gain, squares = (won - lost) / count, int(gaps.sum(0).square().sum()) / count**2
+    centre = gain / (n + 2)
+    half = NormalDist().inv_cdf(0.5 + level / 2) * ((squares + 1 - gain * centre) ** 0.5 / (n + 2))
+    return PairedTest(gain / n, (max(-1.0, centre - half), min(1.0, centre + half)), p_value, lost, won)
 
 
 def sign_flip_p_value(differences: Tensor) -> float:
@@ -206,14 +172,7 @@ def binomial_cdf(successes: float, trials: float, p: float) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's (1979) adjustment, for several tests read together.
-
-    Args:
-        p_values: One for each test.
-
-    Returns:
-        The adjusted p-values, in the same order.
-    """
+    """Holm's (1979) adjustment, for several tests read together."""
     adjusted, floor = [1.0] * len(p_values), 0.0
     for position, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         floor = adjusted[index] = max(floor, min(1.0, (len(p_values) - position) * p_values[index]))

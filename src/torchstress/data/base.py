@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchstress.core import checks, records
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
+from torchstress.core.metric_names import PREDICTED
 from torchstress.core.rows import as_working
 from torchstress.data import origin
 from torchstress.data.sizes import any_size_samples
@@ -30,8 +31,6 @@ from torchstress.threats.threat import Threat
 from torchstress.transforms.base import Transform
 from torchstress.transforms.catalog import takes_images
 
-PREDICTED = "predicted"
-"""The `y` of samples without labels, and what their result's metadata has under "labels"."""
 _FEWEST_TO_JUDGE = 5
 
 

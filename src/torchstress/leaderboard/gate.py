@@ -122,8 +122,8 @@ def _settings(result: EvaluationResult, protocol: Protocol) -> Iterator[str]:
         yield f"norm={result.norm!r}, expected {protocol.threat!r}"
     if not math.isclose(result.eps, protocol.eps, rel_tol=1e-6):
         yield f"eps={eps_text(result.eps, result.norm)}, expected {eps_text(protocol.eps, protocol.threat)}"
-    if result.kind != KIND and result.scenario != "none" and result.severity > 0:
-        yield f"scenario={result.scenario!r} at {result.severity:g}; our transforms never stand in for a board's data"
+    if result.kind != KIND and result.transform != "none" and result.intensity > 0:
+        yield f"transform={result.transform!r} at {result.intensity:g}; transforms never stand in for a board's data"
     yield from count_violations(protocol, result.n_samples)
 
 

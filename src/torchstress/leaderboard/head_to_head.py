@@ -1,13 +1,13 @@
 """`head_to_head`: the user's model and a board's best zoo models, on the user's own data."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from torchstress.core import checks, stats
+from torchstress.core import checks
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
+from torchstress.core.result import Field
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import exports, percent
 from torchstress.leaderboard.board import Leaderboard
@@ -17,7 +17,8 @@ from torchstress.runtime.engine import Model
 from torchstress.runtime.samples import Samples
 from torchstress.studies.compare.compare import compare
 from torchstress.studies.experiment.experiment import CompositionalExperiment
-from torchstress.studies.experiment.results import CompositionalResults
+from torchstress.studies.sweep.display.ranking import standings_of
+from torchstress.studies.sweep.results import CompositionalResults
 from torchstress.threats.threat import Threat
 
 _LABEL = "data_source: user"
@@ -55,7 +56,7 @@ def head_to_head(
             its eps at intensity 1.
 
     Returns:
-        The experiment's results, with the models ordered by mean accuracy.
+        The experiment's results, with the `standings`.
     """
     protocol = protocol_for(dataset, threat)
     rivals = _rivals(protocol, checks.as_count(k, "k"), weights)
@@ -75,7 +76,7 @@ def head_to_head(
         models[rival] = load_zoo_model(rival, dataset=protocol.dataset, threat=protocol.threat, weights=files)
     results = CompositionalExperiment(models, images, labels, **experiment).run(confirm=confirm)
     for sweep in results.sweeps.values():
-        sweep.metadata["data_source"] = "user"
+        sweep.data_source = "user"
     metadata = {"data_source": "user", "model_name": name, "rivals_from": protocol.board}
     return HeadToHead(metadata=metadata, parts=results.parts)
 
@@ -103,58 +104,50 @@ def _check_images(protocol: Protocol, images: Any, labels: Any) -> None:
 
 
 class HeadToHead(CompositionalResults):
-    """An experiment's results, and the models in order of their mean accuracy over its distinct conditions."""
+    """An experiment's results, with each model held against the user's."""
 
     kind = "vision.head_to_head"
     title = f"Head to head ({_LABEL})"
 
+    model_name = Field[str]()
+    rivals_from = Field[str]()
+
     @property
     def standings(self) -> list[dict[str, Any]]:
-        """Best first. `gain` is over the user's model, with a paired 95% interval.
+        """In the order of `ranking`, with its score as `accuracy`. `gain` is over the user's model, with its interval.
 
         `better` and `worse` count the conditions where McNemar's test, Holm-adjusted, tells the two apart.
         """
-        own = self.metadata["model_name"]
+        standings = standings_of(list(self.sweeps.values()))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TorchstressWarning)
-            comparison = compare(self.sweeps, baseline=own)
-        correct, changes = comparison.arrays["correct"], comparison.changes
-        per_sample, totals = correct.double().mean(1), correct.sum((1, 2))
-        gain = per_sample - per_sample[comparison.models.index(own)]
-        low, high = (bound.clamp(-1, 1) for bound in stats.mean_interval(gain))
+            outcomes = Counter((c.model, c.outcome) for c in compare(self.sweeps, baseline=self.model_name).changes)
         return [
             {
-                "position": 1 + int((totals > totals[index]).sum()),
-                "model": (model := comparison.models[index]),
-                "accuracy": float(per_sample[index].mean()),
-                "gain": float(gain[index].mean()),
-                "gain_low": float(low[index]),
-                "gain_high": float(high[index]),
-                **{
-                    outcome: sum(change.model == model and change.outcome == outcome for change in changes)
-                    for outcome in ("better", "worse")
-                },
-                "conditions": len(comparison.conditions),
+                "position": place.position,
+                "model": place.model,
+                "accuracy": place.score,
+                "gain": (test := standings.test(self.model_name, place.model)).difference,
+                "gain_low": test.interval[0],
+                "gain_high": test.interval[1],
+                "better": outcomes[place.model, "better"],
+                "worse": outcomes[place.model, "worse"],
+                "conditions": len(standings.conditions),
+                "basis": standings.basis,
                 "data_source": "user",
             }
-            for index in torch.argsort(totals, descending=True, stable=True).tolist()
+            for place in standings.places
         ]
 
     def _table(self) -> Table:
-        standings, own, rows = self.standings, self.metadata["model_name"], []
+        standings, own, rows = self.standings, self.model_name, []
         for row in standings:
             gain, low, high = (f"{100 * row[name]:+.1f}" for name in ("gain", "gain_low", "gain_high"))
             versus = [f"{gain} ({low} to {high})", str(row["better"]), str(row["worse"])]
-            rows.append(
-                [
-                    str(row["position"]),
-                    row["model"],
-                    percent(row["accuracy"]),
-                    *(["", "", ""] if row["model"] == own else versus),
-                ]
-            )
+            versus = ["", "", ""] if row["model"] == own else versus
+            rows.append([str(row["position"]), row["model"], percent(row["accuracy"]), *versus])
         caption = (
-            f"{_LABEL}. This is not a RobustBench rank. Means over {standings[0]['conditions']} conditions; gains over "
+            f"{_LABEL}. This is not a RobustBench rank. By {standings[0]['basis']}; gains over "
             f"{own} are in points, with paired 95% intervals. Better and worse count the conditions where McNemar's "
             "test, Holm-adjusted, tells the two apart."
         )
@@ -162,7 +155,7 @@ class HeadToHead(CompositionalResults):
         return Table(["#", "Model", "Accuracy", "Gain", "Better", "Worse"], rows, caption, highlight=place)
 
     def verdict(self) -> list[str]:
-        standings, own = self.standings, self.metadata["model_name"]
+        standings, own = self.standings, self.model_name
         position = next(row["position"] for row in standings if row["model"] == own)
         unclear = [
             row["model"]
@@ -173,7 +166,7 @@ class HeadToHead(CompositionalResults):
         return [f"On your data ({_LABEL}), {own} places {position} of {len(standings)}.{doubt}"]
 
     def sections(self) -> list[Section]:
-        facts = Facts({"data_source": "user", "Rivals": f"zoo models of {self.metadata['rivals_from']}"})
+        facts = Facts({"data_source": "user", "Rivals": f"zoo models of {self.rivals_from}"})
         details = (Section(f"{section.title} ({_LABEL})", section.blocks) for section in super().sections())
         return [Section(self.title, [facts, self._table()]), *details]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchstress.core import stats
 from torchstress.core.errors import ProtocolError
+from torchstress.core.rate import Rate
 from torchstress.core.sections import Facts, HeatMap, Section, Table
 from torchstress.core.text import percent
 from torchstress.leaderboard import gate
@@ -39,16 +40,13 @@ class RobustBenchResult(EvaluationResult):
         return protocol_for(self.metadata["dataset"], self.metadata["threat"])
 
     @property
-    def accuracy(self) -> float:
-        return float(stats.share(self.correct_mask.flatten()))
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """The 95% interval. An image's 75 corrupted versions are not independent, so they count as one sample."""
+    def rate(self) -> Rate:
+        """An image's 75 corrupted versions are not independent, so for the interval they count as one sample."""
         if self.correct_mask.ndim == 1:
-            return super().interval
+            return super().rate
         low, high = stats.mean_interval(self.correct_mask.flatten(0, 1).double().mean(0))
-        return float(low.nan_to_num(0).clamp_min(0)), float(high.nan_to_num(1).clamp_max(1))
+        ends = float(low.nan_to_num(0).clamp_min(0)), float(high.nan_to_num(1).clamp_max(1))
+        return Rate(float(stats.share(self.correct_mask.flatten())), *ends)
 
     @property
     def clean_accuracy(self) -> float:

@@ -71,9 +71,10 @@ def _text(value: Any, *, nested: bool = False) -> str:
 
 def _record(result: Result) -> dict[str, str]:
     """All of the provenance, and the settings that are short enough to be settings and not data."""
+    axes = {name: labels for name, labels in result.axes.items() if name != "metric"}  # the tables name those
     settings = {
         name: text
-        for name, value in {**result.axes, **result.metadata}.items()
+        for name, value in (axes | result.metadata).items()
         if value is not None and not _is_data(value) and 0 < len(text := _text(value)) <= _LONGEST_SETTING
     }
     record = settings | {name: _text(value) or "none" for name, value in _spread(result.provenance)}

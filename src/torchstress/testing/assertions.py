@@ -5,15 +5,16 @@ from typing import Any
 
 from torchstress.attacks.base import Attack
 from torchstress.attacks.registry import build
-from torchstress.core import stats
 from torchstress.core.checks import as_number
+from torchstress.core.conditions import CLEAN
 from torchstress.core.errors import InputError
 from torchstress.core.findings import DISQUALIFYING, distinct
+from torchstress.core.rate import Rate
 from torchstress.core.result import Result, load
-from torchstress.core.text import percent, percent_with_interval
+from torchstress.core.text import percent
 from torchstress.runtime.engine import Model
 from torchstress.studies.compare.compare import Source, compare
-from torchstress.studies.compare.entries import CLEAN, models_in
+from torchstress.studies.compare.entries import models_in
 from torchstress.studies.sweep.result import SweepResult
 from torchstress.studies.sweep.sweep import sweep
 from torchstress.threats.norms import as_norm
@@ -97,9 +98,8 @@ def assert_robust(
         raise InputError("Nothing was perturbed. Give a transform with an intensity above 0, or an attack.")
     failures = []
     for condition, cell in cells.items():
-        accuracy = float(stats.share(cell.correct))
-        low, high = stats.wilson_interval(cell.correct)
-        seen = f"{condition}: {percent_with_interval(accuracy, float(low), float(high))}"
+        accuracy, _, _ = rate = Rate.of(cell.condition.correct)
+        seen = f"{condition}: {rate.text()}"
         if accuracy < floor - _ROUNDING:
             failures.append(f"{seen} is under min_accuracy {percent(floor)}")
         if (drop := result.clean_accuracy - accuracy) > allowed + _ROUNDING:
@@ -117,8 +117,7 @@ def assert_robust(
     failures += [
         str(finding)
         for finding in distinct(result.all_findings())
-        if (result.metadata["attack"] != "none" or finding.code in DISQUALIFYING)
-        and finding.code not in ignore_findings
+        if (result.is_attacked or finding.code in DISQUALIFYING) and finding.code not in ignore_findings
     ]
     if failures:
         opening = f"{result.model_name} is not shown to be robust on {result.n_samples:,} samples:"
@@ -130,13 +129,13 @@ def _attack_alone(
     result: SweepResult, attack: str | Attack | None, eps: float | None, options: dict[str, Any]
 ) -> dict[str, Any] | None:
     """The options of a sweep of the clean input at the full eps; None if `result` has that cell, or no attack."""
-    if result.metadata["attack"] == "none":
+    if not result.is_attacked:
         return None
-    radii = dict(zip(result.intensities, result.metadata["eps"], strict=True))
+    radii = dict(zip(result.intensities, result.eps, strict=True))
     if options.get("eps_fn") is not None and eps is None:
         full = max(radii.values())
     else:
-        full = float(attack.eps if isinstance(attack, Attack) else as_norm(result.metadata["norm"]).default_eps)
+        full = float(attack.eps if isinstance(attack, Attack) else as_norm(result.norm).default_eps)
     if full in (radius for level, radius in radii.items() if level == 0 or "none" in result.transforms):
         return None
     return options | {"eps_fn": lambda level: level * full}

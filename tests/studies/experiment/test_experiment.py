@@ -49,17 +49,40 @@ def test_the_main_job(tmp_path, capsys):
     assert "left" in progress
     results.save(tmp_path / "results")
     loaded = ts.CompositionalResults.load(tmp_path / "results")
-    assert loaded.get_models() == ["my_model", "other"]
-    assert loaded.get_scenarios() == ["blur", "noise", "brightness", "lowlight"]
+    assert list(loaded.sweeps) == ["my_model", "other"]
+    assert loaded.sweeps["other"].transforms == ["blur", "noise", "brightness", "lowlight"]
     alone = ts.sweep(MODEL, X, Y, ["noise"], [0, 0.25, 0.5], attack=ts.attacks.build("pgd", eps=4 / 255))
     cell = loaded.get_result("my_model", "noise", 0.5)
     assert (cell.accuracy, cell.eps, cell.n_samples) == (alone.accuracy[0, 2], 2 / 255, 16)
-    assert loaded.compute_auc("my_model", "noise") == pytest.approx(float(alone.auc[0]))
+    assert float(loaded.sweeps["my_model"].auc[1]) == pytest.approx(float(alone.auc[0]))
     assert len(loaded.to_dataframe()) == 24
     with pytest.raises(ts.InputError, match=r"0\.0, 0\.25, 0\.5"):
         loaded.get_result("my_model", "noise", 0.3)
     with pytest.raises(ts.ProtocolError):
         loaded.compare_to_leaderboard("my_model", "cifar10", "Linf")
+
+
+def test_a_sweep_of_a_dict_gives_what_an_experiment_gives():
+    models, grid = {"m": MODEL, "other": small_cnn(seed=1)}, (["noise", "blur"], [0, 0.5, 1])
+    swept = ts.sweep(models, X, Y, *grid, attack="fgsm")
+    assert type(swept) is ts.CompositionalResults
+    assert swept.rows() == experiment(models=models).run().rows()
+    own = ts.sweep(models, {"m": X, "other": X.flip(3)}, Y, *grid).sweeps["other"]
+    assert torch.equal(own.arrays["loss"], ts.sweep(models["other"], X.flip(3), Y, *grid).arrays["loss"])
+    with pytest.raises(ts.InputError, match="named by their keys"):
+        ts.sweep(models, X, Y, name="mine")
+
+
+def test_all_frames_and_messages_speak_of_transform_and_intensity():
+    results = experiment().run()
+    keys = ["model", "transform", "intensity"]
+    by_sample = results.per_sample().groupby(keys)["correct"].mean()
+    assert results.to_dataframe().set_index(keys)["accuracy"].to_dict() == by_sample.to_dict()
+    with pytest.raises(ts.InputError, match="A value in intensities"):
+        ts.sweep(MODEL, X, Y, ["blur"], intensities=[2])
+    for condition, word in ((("fog", 1), "transform"), (("blur", 0.3), "intensity")):
+        with pytest.raises(ts.InputError, match=word):
+            results.get_result("m", *condition)
 
 
 def test_a_finished_run_costs_only_its_replay_and_is_found_under_another_name(tmp_path):
@@ -105,7 +128,7 @@ def test_awkward_names_and_close_severities_stay_apart(tmp_path):
     settings = {"models": {"a/b_c": MODEL}, "env_strategies": {"low_light": "lowlight"}, "severities": [1e-4, 4e-4]}
     experiment(tmp_path, **settings).run()
     results = experiment(tmp_path, **settings).run()
-    assert (results.get_models(), results.get_scenarios()) == (["a/b_c"], ["low_light"])
+    assert {name: sweep.transforms for name, sweep in results.sweeps.items()} == {"a/b_c": ["low_light"]}
     assert len({results.get_result("a/b_c", "low_light", level).mean_loss for level in (1e-4, 4e-4)}) == 2
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchstress as ts
 from torchstress.core import stats
+from torchstress.leaderboard.head_to_head import HeadToHead
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 X = torch.linspace(0.2, 0.8, 60).view(-1, 1, 1, 1).expand(-1, 1, 4, 4).clone()
@@ -24,6 +25,31 @@ def run(models, images=X, attack="none", **options):
     return ts.CompositionalExperiment(
         models, images, Y, ["brightness"], attack, [0, 0.25, 0.5], verbose=False, **options
     ).run()
+
+
+def orders(results):
+    """The models as an experiment, a head-to-head and a comparison rank them."""
+    duel = HeadToHead(metadata={"model_name": next(iter(results.sweeps)), "rivals_from": "here"}, parts=results.parts)
+    comparison = ts.compare(results, baseline="best")
+    assert comparison.baseline == comparison.best == next(iter(comparison.ranks))
+    return [results.ranking()["model"].tolist(), [row["model"] for row in duel.standings], list(comparison.ranks)]
+
+
+def test_every_ranking_leaves_the_clean_condition_out():
+    y = torch.arange(200) % 2
+    x = torch.stack([y.float(), torch.arange(200) / 200, torch.zeros(200)], 1)  # label, place, whether perturbed
+
+    def right_on(clean, perturbed):
+        def forward(rows):
+            is_right = rows[:, 1] < torch.where(rows[:, 2] > 0, perturbed, clean)
+            return 5.0 * nn.functional.one_hot(torch.where(is_right, rows[:, 0], 1 - rows[:, 0]).long(), 2)
+
+        return forward
+
+    flag = {"flag": lambda rows, intensity: rows + torch.tensor([0.0, 0.0, 1.0]) * intensity}
+    results = ts.sweep({"sharp": right_on(1.0, 0.6), "steady": right_on(0.75, 0.7)}, x, y, flag, [0, 1])
+    assert orders(results) == [["steady", "sharp"]] * 3
+    assert results.ranking()["score"].tolist() == [0.7, 0.6]
 
 
 def test_the_permutation_test_agrees_with_scipy_and_mcnemar():
@@ -61,7 +87,7 @@ def test_a_small_lead_or_a_tie_names_no_winner():
 def test_a_model_that_is_not_accurate_gets_no_rank():
     results = run({"constant": threshold(-5.0), "sound": threshold(0.5)}, attack="pgd", eps=1.0)
     assert results.sweeps["constant"].accuracy[0, 2] > results.sweeps["sound"].accuracy[0, 2]
-    assert results.ranking()["model"].tolist() == ["sound", "constant"]
+    assert orders(results) == [["sound", "constant"]] * 3
     assert results.ranking()["rank"].isna().tolist() == [False, True]
     assert "Not ranked, for not being accurate on clean input: constant." in results.verdict()
 
@@ -70,6 +96,7 @@ def test_where_the_attack_flattens_all_the_transforms_decide():
     results = run({"plain": threshold(0.5), "shifted": threshold(0.58)}, attack="pgd", eps_fn=lambda s: 0.4 * (s > 0))
     assert results.ranking()["score"].tolist() == results.ranking()["unattacked"].tolist()
     assert results.ranking().set_index("model")["breaking_eps"]["plain"] == pytest.approx(0.15, abs=0.01)
+    assert orders(results) == [["shifted", "plain"]] * 3
     assert "None of the models withstands the attack." in results.verdict()[0]
     assert results.sections()[1].title == "Accuracy under the transforms alone"
 

@@ -32,7 +32,7 @@ def test_cells_are_what_a_plain_loop_gives():
     assert result.auc.tolist() == pytest.approx(np.trapezoid(result.accuracy[:, [1, 2, 0]], dx=0.5).tolist())
     low, high = result.interval
     assert ((low < result.accuracy) & (result.accuracy <= high)).all()
-    assert result.to_dataframe().query("scenario == 'lowlight' and severity == 1").accuracy.item() == pytest.approx(
+    assert result.to_dataframe().query("transform == 'lowlight' and intensity == 1").accuracy.item() == pytest.approx(
         float(result.accuracy[1, 0])
     )
 

@@ -13,8 +13,9 @@ from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import DISQUALIFYING, INACCURATE, warn
 from torchstress.core.provenance import provenance
 from torchstress.core.result import Result, load
-from torchstress.studies.compare.entries import ModelCells, models_in, shared_conditions
+from torchstress.studies.compare.entries import Entry, models_in, shared_conditions
 from torchstress.studies.compare.result import ComparisonResult
+from torchstress.studies.compare.standings import Standings
 
 Source = Result | str | os.PathLike[str]
 
@@ -28,15 +29,13 @@ def compare(
     """Test each model against a baseline, under every condition that all were measured under.
 
     The test is McNemar's exact one for the accuracy, and a paired bootstrap over the samples for any other metric,
-    with Holm's adjustment.
-
-    Results on different samples, or with different settings
-    under one name, are refused. Image files are paired by their source, so each model may have its own preprocessing.
+    with Holm's adjustment. Results on different samples, or with different settings under one name, are refused.
+    Image files are paired by their source, so each model may have its own preprocessing.
 
     Args:
         *results: Sweeps, single evaluations or experiments, or the paths that they were saved to. A dict names them. In
             two runs of an experiment with several models, each is tested against its namesake.
-        baseline: A name, or "best" for the best mean. By default the first.
+        baseline: A name, or "best" for the one that ranks first over the perturbed conditions. By default the first.
         alpha: The chance of any false "worse" or "better", over all tests together.
         metric: What is tested. By default the task's leading metric.
 
@@ -59,11 +58,11 @@ def compare(
     if baseline not in (None, "best", *names):
         raise unknown("baseline", baseline, [*names, "best"])
     conditions, doubts = shared_conditions(entries)
-    correct = torch.stack([torch.stack([entry.cells[name].correct.bool() for name in conditions]) for entry in entries])
+    correct = torch.stack([torch.stack([entry[name].correct.bool() for name in conditions]) for entry in entries])
     # An attack that failed on one model makes it look better, so each model's own doubts come along.
     inherited: dict[str, tuple[Any, list[str]]] = {}
     for entry in entries:
-        for finding in (finding for source in entry.sources for finding in source.all_findings()):
+        for finding in entry.findings:
             inherited.setdefault(finding.code, (finding, []))[1].append(entry.name)
     findings = [
         replace(finding, evidence=f"In {', '.join(dict.fromkeys(owners))}: {finding.evidence}")
@@ -81,22 +80,23 @@ def compare(
         ),
         findings=[*doubts, *findings],
     )
-    for name, codes in (("inaccurate", INACCURATE), ("unsound", DISQUALIFYING)):
-        if owners := {owner for code in codes if code in inherited for owner in inherited[code][1]}:
-            result.metadata[name] = [model for model in names if model in owners]
+    result.inaccurate = [entry.name for entry in entries if entry.findings_among(INACCURATE)]
+    result.unsound = [entry.name for entry in entries if entry.findings_among(DISQUALIFYING)]
     if "labels" in (first := entries[0].sources[0].metadata):
         result.metadata["labels"] = first["labels"]
     _add_metric(result, entries, metric)
+    standings = Standings(entries, conditions, metric)
+    result.basis, result.ranks = standings.basis, {place.model: place.rank for place in standings.places}
     if picked:
-        result.metadata["baseline"] = result.best
+        result.baseline = result.best
     warn(doubts)
     return result
 
 
-def _add_metric(result: ComparisonResult, entries: list[ModelCells], name: str | None) -> None:
+def _add_metric(result: ComparisonResult, entries: list[Entry], name: str | None) -> None:
     """The values and draws of the metric that is tested, unless that is the fraction of samples that are right."""
-    figures = [[entry.cells[condition].figures for condition in result.conditions] for entry in entries]
-    shared = [known for known in figures[0][0] if all(known in cell for row in figures for cell in row)]
+    cells = [[entry[condition] for condition in result.conditions] for entry in entries]
+    shared = [known for known in cells[0][0].draws if all(known in cell.draws for row in cells for cell in row)]
     if name not in (None, "accuracy", *shared):
         raise unknown("metric to compare", name, [*shared, "accuracy"])
     if name == "accuracy" or not shared:
@@ -104,15 +104,14 @@ def _add_metric(result: ComparisonResult, entries: list[ModelCells], name: str |
     result.metadata["metric"] = name = name or shared[0]
     if name == entries[0].sources[0].metadata.get("verdict_metric"):
         return
-    values = torch.tensor([[cell[name][0] for cell in row] for row in figures], dtype=torch.float64)
+    values = torch.tensor([[cell.figures[name] for cell in row] for row in cells], dtype=torch.float64)
     result.arrays["metric"] = values
-    result.arrays["resampled"] = torch.stack([torch.stack([cell[name][1] for cell in row]) for row in figures])
-    is_error = name in entries[0].sources[0].metadata["errors"]
-    is_fraction = not is_error and not bool(((values < 0) | (values > 1)).any())
-    result.metadata |= {"metric_is_error": is_error, "metric_is_fraction": is_fraction}
+    result.arrays["resampled"] = torch.stack([torch.stack([cell.draws[name] for cell in row]) for row in cells])
+    result.is_error = name in entries[0].sources[0].metadata["errors"]
+    result.is_fraction = not result.is_error and not bool(((values < 0) | (values > 1)).any())
 
 
-def _recorded(entry: ModelCells, field: str) -> str:
+def _recorded(entry: Entry, field: str) -> str:
     return ", ".join(dict.fromkeys(str(source.provenance.get(field, "unknown")) for source in entry.sources))
 
 
@@ -129,7 +128,7 @@ def _labelled(item: Any) -> list[tuple[str | None, str | None, Result]]:
     raise InputError(f"Cannot compare a {type(item).__name__}. Give results, such as those of torchstress.sweep.")
 
 
-def _entries(labelled: list[tuple[str | None, str | None, Result]]) -> list[ModelCells]:
+def _entries(labelled: list[tuple[str | None, str | None, Result]]) -> list[Entry]:
     """One entry per model. It is named by the caller, else by itself, else by its file, else by its position.
 
     Runs of one experiment are one entry each, so that every model meets its namesake.
@@ -141,13 +140,13 @@ def _entries(labelled: list[tuple[str | None, str | None, Result]]) -> list[Mode
         if not models:
             raise InputError(
                 f"{given or path or 'One result'} is a {type(result).__name__}, which has no right-or-wrong verdict "
-                "per sample. Compare sweeps, experiments or RobustBench evaluations."
+                "per sample. Compare sweeps, experiments or evaluations."
             )
         if reruns:
             models = {"run": {f"{model}: {c}": cell for model, cells in models.items() for c, cell in cells.items()}}
         for model, cells in models.items():
             suffix = f": {model}" if len(models) > 1 else ""
-            entries.append(ModelCells(model if given is None else given + suffix, cells))
+            entries.append(Entry(model if given is None else given + suffix, cells))
             fallbacks.append(None if given or path is None else path + suffix)
     for choices in (fallbacks, [f"{entry.name} #{index}" for index, entry in enumerate(entries, 1)]):
         names = [entry.name for entry in entries]

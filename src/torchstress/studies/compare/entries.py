@@ -1,102 +1,59 @@
-"""Results as per-sample verdicts under named conditions, and the checks that they may be paired."""
+"""The models in results with their conditions, and the checks that they may be paired."""
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from torchstress.core.conditions import Condition
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
+from torchstress.core.metric_names import measure_name
 from torchstress.core.result import Result
-from torchstress.core.text import eps_text
 from torchstress.runtime.device.transfer import PIXELS
-from torchstress.studies.sweep.evaluation import EvaluationResult, measure_name
-from torchstress.studies.sweep.result import SweepResult
 
-Measured = SweepResult | EvaluationResult
-CLEAN = "clean"
-# These change which draw an attack makes and what it costs, not how strong it is. A release may tune a schedule.
-_INCIDENTAL = ("seed", "batch_size", "cuda_graph", "schedule")
+
+class Cell(NamedTuple):
+    condition: Condition
+    source: Result
 
 
 @dataclass(frozen=True)
-class Cell:
-    """`correct` `[N]`, taken from `source`. `meaning` must match too, and is empty for clean input."""
+class Entry:
+    """One model, with its cells by the names under which they are paired."""
 
-    correct: Tensor
-    source: Measured
-    meaning: dict[str, Any]
-    figures: dict[str, tuple[float, Tensor]] = field(default_factory=dict)
-    """Each metric that was resampled: its value and its draws."""
-
-
-@dataclass(frozen=True)
-class ModelCells:
     name: str
     cells: dict[str, Cell]
 
+    def __getitem__(self, name: str) -> Condition:
+        return self.cells[name].condition
+
     @property
-    def sources(self) -> list[Measured]:
+    def sources(self) -> list[Result]:
         return list({id(cell.source): cell.source for cell in self.cells.values()}.values())
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for source in self.sources for finding in source.all_findings()]
+
+    def findings_among(self, codes: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(finding.code for finding in self.findings if finding.code in codes))
 
 
 def models_in(result: Result) -> dict[str, dict[str, Cell]]:
-    """The cells of each model in `result`, by the model's name and the condition."""
-    if isinstance(result, SweepResult):
-        clean = dict(zip(result.metrics, result.arrays.get("clean_metrics", ()), strict=False))
-        figures = _figures(result, clean, "clean_resampled")
-        cells = {CLEAN: Cell(result.arrays["clean_correct"], result, {}, figures)}
-        for cell in result.cells():
-            cells |= _cell(cell, result)
-        for part in result.parts.values():  # assert_robust's attack on the clean input
-            cells |= {name: cell for name, cell in models_in(part)[result.model_name].items() if name not in cells}
-        return {result.model_name: cells}
-    if isinstance(result, EvaluationResult):
-        before = {}
-        if _is_untransformed(result) and len(result.arrays.get("unattacked_correct", ())) == result.n_samples:
-            before = {CLEAN: Cell(result.arrays["unattacked_correct"], result, {})}
-        before = {} if "resampled" in result.arrays else before
-        return {result.model_name: before | _cell(result, result)}
+    """The cells of each model in `result`. Its own come first and hold; among its parts, the last does."""
     models: dict[str, dict[str, Cell]] = {}
     for part in result.parts.values():
         for name, cells in models_in(part).items():
             models.setdefault(name, {}).update(cells)
+    if own := {condition.name: Cell(condition, result) for condition in result.conditions_measured()}:
+        name = str(result.metadata.get("model_name", "model"))
+        models[name] = own | models.get(name, {}) | own
     return models
 
 
-def _figures(result: Measured, values: dict[str, Any], draws: str) -> dict[str, tuple[float, Tensor]]:
-    names = result.metadata.get("resampled", ())
-    return {name: (float(values[name]), result.arrays[draws][place]) for place, name in enumerate(names)}
-
-
-def _is_untransformed(result: EvaluationResult) -> bool:
-    return result.scenario == "none" or result.severity == 0
-
-
-def _cell(result: EvaluationResult, source: Measured) -> dict[str, Cell]:
-    words, meaning = [], {}
-    if not _is_untransformed(result):
-        words.append(f"{result.scenario} {result.severity:.7g}")
-        transforms = result.provenance.get("transforms")
-        meaning["transform"] = transforms.get(result.scenario) if isinstance(transforms, dict) else None
-    if result.attack != "none" and result.eps > 0:
-        words.append(f"{result.attack} {result.norm} {eps_text(result.eps, result.norm)}")
-        settings = result.provenance.get("attack")
-        settings = settings if isinstance(settings, dict) else {}
-        meaning |= {f"attack's {name}": value for name, value in settings.items() if name not in _INCIDENTAL}
-        meaning["eps"] = f"{result.eps:.6g}"
-    correct = result.correct_mask
-    if correct.ndim > 1:  # a corruption board: [corruption, severity, N]
-        names = (" ".join(map(str, labels)) for labels in itertools.product(*result.axes.values()))
-        rows = zip(names, correct.flatten(0, -2), strict=True)
-        return {name: Cell(row, source, {"corruption": name}) for name, row in rows}
-    return {" + ".join(words) or CLEAN: Cell(correct, source, meaning, _figures(result, result.metrics, "resampled"))}
-
-
-def shared_conditions(entries: Sequence[ModelCells]) -> tuple[list[str], list[Finding]]:
+def shared_conditions(entries: Sequence[Entry]) -> tuple[list[str], list[Finding]]:
     """The conditions that every entry was measured under, once it is sure that they can be paired."""
     first = entries[0]
     sources = [source for entry in entries for source in entry.sources]
@@ -108,9 +65,9 @@ def shared_conditions(entries: Sequence[ModelCells]) -> tuple[list[str], list[Fi
             raise InputError(f"The results are of different tasks: {', '.join(tasks)}. Run them with the same one.")
     shared = [name for name in first.cells if all(name in entry.cells for entry in entries)]
     left_out = list(dict.fromkeys(name for entry in entries for name in entry.cells if name not in shared))
-    if left_out and not any(first.cells[name].meaning for name in shared):
+    if left_out and not any(first[name].settings for name in shared):
         has = "; ".join(
-            f"{entry.name} has {_few([c for c in entry.cells if entry.cells[c].meaning])}" for entry in entries[:4]
+            f"{entry.name} has {_few([c for c in entry.cells if entry[c].settings])}" for entry in entries[:4]
         )
         raise InputError(
             f"The results share no perturbed condition: {has}. Run them with the same transforms, intensities, "
@@ -119,9 +76,9 @@ def shared_conditions(entries: Sequence[ModelCells]) -> tuple[list[str], list[Fi
     unproven = False
     for name in shared:
         for entry in entries:
-            _check_meaning(name, first, entry)
+            _check_settings(name, first, entry)
             unproven |= not _check_samples(name, first, entry)
-    if len({len(first.cells[name].correct) for name in shared}) > 1:
+    if len({len(first[name].correct) for name in shared}) > 1:
         raise InputError(f"The conditions of {first.name} have different sample counts. Compare them one by one.")
     findings = []
     if left_out:
@@ -137,8 +94,8 @@ def _few(names: Sequence[str]) -> str:
     return (", ".join(names[:3]) or "none") + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _check_meaning(condition: str, first: ModelCells, second: ModelCells) -> None:
-    ours, theirs = first.cells[condition].meaning, second.cells[condition].meaning
+def _check_settings(condition: str, first: Entry, second: Entry) -> None:
+    ours, theirs = first[condition].settings, second[condition].settings
     for what, value in ours.items():
         if theirs.get(what, value) != value:
             raise InputError(
@@ -147,7 +104,7 @@ def _check_meaning(condition: str, first: ModelCells, second: ModelCells) -> Non
             )
 
 
-def _check_samples(condition: str, first: ModelCells, second: ModelCells) -> bool:
+def _check_samples(condition: str, first: Entry, second: Entry) -> bool:
     """Refuse different samples. False where they look the same but there is no proof."""
     ours, theirs = first.cells[condition].source, second.cells[condition].source
     opening = f"{first.name} and {second.name} were not measured on the same samples"
@@ -157,8 +114,9 @@ def _check_samples(condition: str, first: ModelCells, second: ModelCells) -> boo
     )
     if measure_name(ours.metadata) != measure_name(theirs.metadata):
         raise InputError(f"{opening}: one has labels, and the other measures agreement with its clean prediction.")
-    if ours.n_samples != theirs.n_samples:
-        raise InputError(f"{opening}: there are {ours.n_samples:,} and {theirs.n_samples:,}. {mend}")
+    counts = [len(entry[condition].correct) for entry in (first, second)]
+    if counts[0] != counts[1]:
+        raise InputError(f"{opening}: there are {counts[0]:,} and {counts[1]:,}. {mend}")
     origins = [source.provenance.get("source_fingerprint") for source in (ours, theirs)]
     if origins[0] is not None and origins[0] == origins[1]:
         return True

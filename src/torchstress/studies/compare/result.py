@@ -1,17 +1,17 @@
 """Models on the same samples, each tested against a baseline under every condition."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor
 
 from torchstress.core import stats
-from torchstress.core.result import Result
+from torchstress.core.metric_names import measure_name, metric_label, metric_text
+from torchstress.core.result import Field, Result
 from torchstress.core.sections import Block, Curve, Curves, Section, Table
 from torchstress.core.text import some
-from torchstress.studies.sweep import resampling
-from torchstress.studies.sweep.evaluation import measure_name
-from torchstress.studies.sweep.metrics import metric_label, metric_text
+from torchstress.studies.compare.standings import bootstrap_test
 
 _MOST_TABLES = 4
 _RESAMPLED = ("metric", "resampled")
@@ -70,6 +70,19 @@ class ComparisonResult(Result):
     kind = "probing.comparison"
     title = "Robustness comparison"
 
+    baseline = Field[str]()
+    baseline_is_best = Field(False)
+    alpha = Field[float]()
+    """The chance of any false "worse" or "better", over all tests together."""
+    ranks = Field[Mapping[str, int | None]]({})
+    """The models in order of `basis`. One that is not accurate has no rank."""
+    basis = Field("")
+    inaccurate = Field[Sequence[str]](())
+    unsound = Field[Sequence[str]](())
+    """The models with a finding that shows a faulty set-up."""
+    is_error = Field(False, key="metric_is_error")
+    is_fraction = Field(True, key="metric_is_fraction")
+
     @property
     def models(self) -> list[str]:
         """The models' names."""
@@ -79,16 +92,6 @@ class ComparisonResult(Result):
     def conditions(self) -> list[str]:
         """The conditions that all models were measured under."""
         return self.axes["condition"]
-
-    @property
-    def baseline(self) -> str:
-        """The name of the baseline."""
-        return str(self.metadata["baseline"])
-
-    @property
-    def alpha(self) -> float:
-        """The chance of any false "worse" or "better", over all tests together."""
-        return float(self.metadata["alpha"])
 
     @property
     def n_samples(self) -> int:
@@ -110,16 +113,15 @@ class ComparisonResult(Result):
         return metric_label(self.measure)
 
     @property
-    def _is_fraction(self) -> bool:
-        return bool(self.metadata.get("metric_is_fraction", True))
-
-    @property
     def _sign(self) -> int:
-        return -1 if self.metadata.get("metric_is_error") else 1
+        return -1 if self.is_error else 1
 
     @property
     def best(self) -> str:
-        """The model with the best mean over the conditions; the first, in a tie."""
+        """The model that ranks first; in a tie, the one that was given first."""
+        if self.ranks:
+            return next(iter(self.ranks))
+        # A comparison that was stored without ranks picked its baseline by the mean over all conditions.
         totals = self.arrays["metric"].nansum(1) if "metric" in self.arrays else self.arrays["correct"].sum((1, 2))
         return self.models[int((self._sign * totals).argmax())]
 
@@ -128,9 +130,7 @@ class ComparisonResult(Result):
         if "metric" not in self.arrays:
             return test
         gain, draws = (self.arrays[n][model, condition] - self.arrays[n][base, condition] for n in _RESAMPLED)
-        low, high = resampling.interval(gain, draws, self.n_samples)
-        p_value = resampling.p_value(float(gain), draws, self.n_samples)
-        return replace(test, difference=float(gain), interval=(float(low), float(high)), p_value=p_value)
+        return bootstrap_test(test, float(gain), draws, self.n_samples)
 
     @property
     def changes(self) -> list[Change]:
@@ -154,7 +154,7 @@ class ComparisonResult(Result):
                 p,
                 "unclear" if p > self.alpha else "worse" if self._sign * test.difference < 0 else "better",
                 self.metadata.get("metric", "accuracy"),
-                self._is_fraction,
+                self.is_fraction,
             )
             for (m, c), test, p in zip(places, tests, adjusted, strict=False)
         ]
@@ -173,7 +173,7 @@ class ComparisonResult(Result):
     def _n_tests(self) -> int:
         """A baseline that was picked for its score could have been any model, so every pair counts."""
         n = len(self.models)
-        return len(self.conditions) * (n * (n - 1) // 2 if self.metadata["baseline_is_best"] else n - 1)
+        return len(self.conditions) * (n * (n - 1) // 2 if self.baseline_is_best else n - 1)
 
     def _by_model(self) -> dict[str, list[Change]]:
         grouped: dict[str, list[Change]] = {}
@@ -211,13 +211,15 @@ class ComparisonResult(Result):
                 f"Of the {len(grouped)} other models, {worse} are worse than {self.baseline} under some condition "
                 f"and {better} are better under some, by more than noise."
             ]
-        picks = len(self.models) > 2 or self.metadata["baseline_is_best"]
-        if picks and self.best not in self.metadata.get("inaccurate", []):
+        picks = len(self.models) > 2 or self.baseline_is_best
+        if picks and self.best not in self.inaccurate:
             most = "highest" if self._sign > 0 else "lowest"
-            sentences.insert(0, f"{self.best} has the {most} mean {measure} of the {len(self.models)} models.")
+            sentences.insert(
+                0, f"{self.best} has the {most} {self.basis or f'mean {measure}'} of the {len(self.models)} models."
+            )
         # First, since a model that guesses, or defeats the attack, wins wherever the others have lost their accuracy.
-        inaccurate = self.metadata.get("inaccurate", [])
-        if unsound := [model for model in self.metadata.get("unsound", []) if model not in inaccurate]:
+        inaccurate = self.inaccurate
+        if unsound := [model for model in self.unsound if model not in inaccurate]:
             sentences.insert(0, f"The figures of {some(unsound)} may overstate robustness: see the findings.")
         if inaccurate:
             sentences.insert(0, f"These figures say nothing of the robustness of {some(inaccurate)}: see the findings.")
@@ -226,7 +228,7 @@ class ComparisonResult(Result):
         return sentences
 
     def _sentence(self, model: str, changes: list[Change]) -> str:
-        claims, inaccurate = [], self.metadata.get("inaccurate", [])
+        claims, inaccurate = [], self.inaccurate
         for outcome, winner in (("worse", self.baseline), ("better", model)):
             if winner not in inaccurate and (found := [change for change in changes if change.outcome == outcome]):
                 largest = max(found, key=lambda change: abs(change.difference))
@@ -242,11 +244,11 @@ class ComparisonResult(Result):
         if low > 0 or high < 0:
             return (
                 f"{model} is not clearly worse or better than {self.baseline} under any one condition, but its mean "
-                f"{self._label} differs by {_points(gain, low, high, is_fraction=self._is_fraction)}"
-                f"{' points' if self._is_fraction else ''}; that 95% interval is not adjusted for the other tests."
+                f"{self._label} differs by {_points(gain, low, high, is_fraction=self.is_fraction)}"
+                f"{' points' if self.is_fraction else ''}; that 95% interval is not adjusted for the other tests."
             )
         reach = max(abs(bound) for change in changes for bound in change.interval)
-        room = f"{100 * reach:.1f} points" if self._is_fraction else f"{reach:.3g}"
+        room = f"{100 * reach:.1f} points" if self.is_fraction else f"{reach:.3g}"
         return (
             f"{model} cannot be told from {self.baseline} on these {self.n_samples:,} samples; "
             f"the intervals leave room for a difference of {room}."
@@ -271,7 +273,7 @@ class ComparisonResult(Result):
             [
                 change.condition,
                 *change._ends(),
-                _points(change.difference, *change.interval, is_fraction=self._is_fraction),
+                _points(change.difference, *change.interval, is_fraction=self.is_fraction),
                 f"{change.adjusted_p_value:.2g}",
                 change.outcome,
             ]
@@ -281,7 +283,7 @@ class ComparisonResult(Result):
 
     @property
     def _change_heading(self) -> str:
-        return "change in points" if self._is_fraction else "change"
+        return "change in points" if self.is_fraction else "change"
 
     def _means(self, *, less_baseline: bool) -> tuple[Tensor, Tensor, Tensor]:
         """`[model]` each: the mean over the conditions, and its interval."""
@@ -290,23 +292,26 @@ class ComparisonResult(Result):
         ]
         parts = [part - part[self.models.index(self.baseline)] if less_baseline else part for part in parts]
         if "metric" in self.arrays:
-            return parts[0], *resampling.interval(parts[0], parts[1], self.n_samples)
+            return parts[0], *stats.draws_interval(parts[0], parts[1], self.n_samples)
         return parts[0].mean(1), *stats.mean_interval(parts[0])
 
     def _overview(self, grouped: dict[str, list[Change]]) -> list[Block]:
         gains, (means, *ends) = self._means(less_baseline=True), self._means(less_baseline=False)
-        is_fraction = self._is_fraction
+        is_fraction = self.is_fraction
         rows = []
         for m, model in enumerate(self.models):
             outcomes = [change.outcome for change in grouped.get(model, [])]
             change = _points(*(float(gain[m]) for gain in gains), is_fraction=is_fraction) if outcomes else "baseline"
             counts = [str(outcomes.count(outcome)) for outcome in ("worse", "better")]
             rows.append([str(m + 1), model, metric_text(float(means[m]), is_fraction=is_fraction), change, *counts])
+            rows[-1] += [str(self.ranks[model] or "-")] if self.ranks else []
         caption = (
             f"In the order given: means over {len(self.conditions)} conditions, and under how many a model is worse "
             "or better."
         )
         columns = ["#", "model", f"mean {self._label}", self._change_heading, "worse", "better"]
+        if self.ranks:
+            columns, caption = [*columns, "rank"], f"{caption} The rank is by {self.basis}."
         x = list(range(1, len(self.models) + 1))
         lower, upper = ((end.clamp(0, 1) if is_fraction else end).tolist() for end in ends)
         mean = Curve("mean", x, means.tolist(), lower, upper)

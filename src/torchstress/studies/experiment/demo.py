@@ -14,7 +14,7 @@ from torchstress.runtime.isolation import private_rng
 from torchstress.runtime.placement import CPU
 from torchstress.studies.curve import robustness_curve
 from torchstress.studies.experiment.experiment import CompositionalExperiment
-from torchstress.studies.experiment.results import CompositionalResults
+from torchstress.studies.sweep.results import CompositionalResults
 
 EPS = 0.15
 _TEST_IMAGES, _BATCH = 300, 100

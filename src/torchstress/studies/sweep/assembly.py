@@ -1,22 +1,19 @@
 """The shards of a sweep, put together as its result."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.core.findings import Finding, distinct
+from torchstress.core.metric_names import measure_name
 from torchstress.runtime.shards import Merged
 from torchstress.runtime.study import Study
 from torchstress.studies.sweep.breaking import add_breaking_radii
 from torchstress.studies.sweep.cells import UNATTACKED, Column
-from torchstress.studies.sweep.metrics import over_cells, over_classes
+from torchstress.studies.sweep.metrics import metric_arrays
 from torchstress.studies.sweep.plan import SweepPlan
-from torchstress.studies.sweep.resampling import resampled_cells
 from torchstress.studies.sweep.result import SweepResult
-from torchstress.tasks.classification import Classification
 from torchstress.tasks.doubts import accuracy_findings
 from torchstress.tasks.resampling import resampled_metrics, verdict_metric
 from torchstress.transforms.catalog import physical_units
@@ -30,33 +27,16 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
     names = [name for name in merged[0].arrays if name not in ("label", "example_images")]
     flat = {name: torch.cat([job.arrays[name] for job in merged], 1).transpose(0, 1) for name in names}
     after = {name: values for name, values in flat.items() if not name.startswith(UNATTACKED)}
-    before = {name: flat.get(UNATTACKED + name, values) for name, values in after.items()}
     layout, y, attack, task = _layout(plan), merged[0].arrays["label"], plan.attack, plan.task
-    arrays = {name: values[layout] for name, values in after.items()}
+    before = after if attack is None else {name: flat.get(UNATTACKED + name, values) for name, values in after.items()}
+    described = plan.data.metadata()
+    metrics = ["accuracy"] if measure_name(described) == "agreement" else task.metrics
+    figures, axes = metric_arrays(task, metrics, after, before, y, layout)
+    axes = {"transform": list(plan.transforms), "intensity": plan.levels, **axes}
+    arrays = {name: values[layout] for name, values in after.items()} | figures
     arrays |= {"unattacked_correct": before["correct"][layout], "label": y, "clean_correct": before["correct"][0]}
-    axes: dict[str, Sequence[Any]] = {"transform": list(plan.transforms), "intensity": plan.levels}
-    if type(task) is not Classification:  # whose metrics can be worked out whenever they are asked for
-        metrics = alone = torch.stack([over_cells(task, name, after, y) for name in task.metrics])
-        if attack is not None:
-            alone = torch.stack([over_cells(task, name, before, y) for name in task.metrics])
-        arrays |= {"metrics": metrics[:, layout], "unattacked_metrics": alone[:, layout]}
-        arrays["clean_metrics"], axes["metric"] = alone[:, 0], task.metrics
-        if classes := over_classes(task, after, y):
-            unattacked = classes if attack is None else over_classes(task, before, y)
-            stacked = [torch.stack(list(figures.values())) for figures in (classes, unattacked)]
-            width = max(values.shape[-1] for values in stacked)
-            ours, theirs = (F.pad(values, (0, width - values.shape[-1]), value=torch.nan) for values in stacked)
-            arrays |= {"per_class": ours[:, layout], "unattacked_per_class": theirs[:, layout]}
-            arrays["clean_per_class"], axes["class_figure"] = theirs[:, 0], list(classes)
-    else:
-        arrays |= {f"clean_{name}": values[0] for name, values in before.items()}
-        arrays |= {UNATTACKED + name: values[layout] for name, values in before.items() if attack is not None}
-    if resampled_metrics(task):
-        draws = plain = torch.stack([resampled_cells(task, name, after, y) for name in resampled_metrics(task)])
-        if attack is not None:
-            plain = torch.stack([resampled_cells(task, name, before, y) for name in resampled_metrics(task)])
-        arrays |= {"resampled": draws[:, layout], "unattacked_resampled": plain[0, layout]}
-        arrays["clean_resampled"] = plain[:, 0]
+    if attack is not None and "prediction" in before and before["prediction"].ndim == 2:  # for the confusions
+        arrays["unattacked_prediction"] = before["prediction"][layout]
     examples, images, texts = _examples(plan, merged, layout, arrays["clean_correct"])
     if images:
         arrays["example_images"] = torch.stack(images)
@@ -66,19 +46,22 @@ def assemble(plan: SweepPlan, study: Study, merged: Sequence[Merged]) -> SweepRe
         "norm": attack.norm if attack else "Linf",
         "eps": plan.eps,
         "is_estimate": attack is not None and attack.is_estimate,
+        "task": task.name,
+        "statistics": list(after),
+        "errors": list(task.errors),
+        "resampled": list(resampled_metrics(task)),
         "examples": examples,
         "physical_units": physical_units(plan.transforms, plan.levels),
-        **plan.data.metadata(),
+        **described,
         **plan.corruptions,
     }
+    if verdict_metric(task) != "accuracy":
+        metadata["verdict_metric"] = verdict_metric(task)
     if any(map(any, texts)):
         metadata["example_texts"] = texts
-    if "metric" in axes:
-        metadata |= {"resampled": list(resampled_metrics(task)), "verdict_metric": verdict_metric(task)}
-        metadata |= {"task": task.name, "statistics": list(after), "errors": list(task.errors)}
     if attack is not None and attack.early_stop and task.stops_early and any(plan.eps):
-        figures = dict.fromkeys([*(name for name in ("confidence", "loss") if name in after), *task.metrics])
-        metadata["depends_on_early_stop"] = [name for name in figures if name not in _FROM_VERDICTS]
+        mild = dict.fromkeys([*(name for name in ("confidence", "loss") if name in after), *task.metrics])
+        metadata["depends_on_early_stop"] = [name for name in mild if name not in _FROM_VERDICTS]
     transforms = {label: " ".join(repr(transform).split()) for label, transform in plan.transforms.items()}
     provenance = study.provenance(transforms=transforms, **plan.setup.provenance())
     measured = (finding for part in zip(merged, plan.groups, strict=True) for finding in _findings(plan, *part))

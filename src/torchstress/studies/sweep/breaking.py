@@ -13,7 +13,7 @@ from torchstress.runtime.shards import Job, rows_that_fit
 from torchstress.runtime.study import Study
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, on_device
-from torchstress.studies.sweep.reductions import SweepReductions
+from torchstress.studies.sweep.result import SweepResult
 from torchstress.tasks.classification import Classification
 from torchstress.transforms.base import Identity
 
@@ -37,13 +37,13 @@ def breaking_passes(setup: Setup) -> float:
     return 0 if is_one_attack else _PASSES * min(_n_measured(setup), setup.samples.n_alike)
 
 
-def add_breaking_radii(result: SweepReductions, setup: Setup, study: Study) -> None:
+def add_breaking_radii(result: SweepResult, setup: Setup, study: Study) -> None:
     """Give a flattened sweep the array "breaking_radius", for a few evenly spaced clean samples."""
-    attack, levels = setup.attack, sorted({eps for eps in result.metadata["eps"] if eps > 0})
+    attack, levels = setup.attack, sorted({eps for eps in result.eps if eps > 0})
     if attack is None or not (count := _n_measured(setup)):
         return
     # One attack on the clean input is a question about that eps, and not a sweep to be explained.
-    if not (result.is_flattened and (levels[1:] or result._has_transforms)):
+    if not (result.is_flattened and (levels[1:] or result.has_transforms)):
         return
     if any(finding.code in INACCURATE for finding in result.findings):
         return

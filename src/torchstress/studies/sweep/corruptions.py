@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from torchstress.core import stats
+from torchstress.core.metric_names import metric_label, metric_text
 from torchstress.core.sections import Block, Facts, Table
 from torchstress.core.text import percent
-from torchstress.studies.sweep.metrics import metric_label, metric_text
 from torchstress.transforms.base import Transform
 from torchstress.transforms.corruptions.corruption import Corruption
 from torchstress.transforms.corruptions.presets import INTENSITIES, PRESETS, STANDARD

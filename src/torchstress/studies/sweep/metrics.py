@@ -1,45 +1,16 @@
 """A task's metrics in a result. They are stored as numbers, so that it opens without the task's class."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchstress.core.errors import TorchstressWarning
-from torchstress.core.text import percent
+from torchstress.studies.sweep.resampling import resampled_cells
 from torchstress.tasks.base import Task
-
-EARLY_STOP_NOTE = (
-    "The attack leaves a sample at its first success, so under attack {} read milder than the worst case. For "
-    "those, attack with PGD(early_stop=False)."
-)
-NOT_AIMED_NOTE = (
-    "The attack only aims to change the first prediction, and may stop there, so {} under attack is not a worst case."
-)
-_LABELS = {
-    "top5": "top-5 accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "worst_class_accuracy": "worst-class accuracy",
-    "pixel_accuracy": "pixel accuracy",
-    "cosine_drift": "cosine drift",
-    "recall_at_1": "recall@1",
-    "miou": "mIoU",
-    "iou": "IoU",
-    "map": "mAP",
-    "macro_f1": "macro-F1",
-    **{name: name.upper() for name in ("ece", "f1", "mae", "rmse", "ap", "ap50", "ap75", "ar1", "ar10", "ar100")},
-    **{f"{kind}_{size}": kind.upper() + size[0] for kind in ("ap", "ar") for size in ("small", "medium", "large")},
-}
-
-
-def metric_label(name: str, *, opens_sentence: bool = False) -> str:
-    """A metric as papers write it. A user's own keeps its name."""
-    label = _LABELS.get(name, name)
-    is_word = label.islower() and (name in _LABELS or name in ("accuracy", "agreement"))
-    return label.capitalize() if opens_sentence and is_word else label
+from torchstress.tasks.resampling import resampled_metrics
 
 
 def over_cells(task: Task, name: str, statistics: Mapping[str, Tensor], y: Tensor) -> Tensor:
@@ -59,10 +30,36 @@ def over_classes(task: Task, statistics: Mapping[str, Tensor], y: Tensor) -> dic
     }
 
 
-def metric_text(value: float, *, is_fraction: bool) -> str:
-    return percent(value) if is_fraction else f"{value:.4g}"
+def metric_arrays(
+    task: Task,
+    names: Sequence[str],
+    after: Mapping[str, Tensor],
+    before: Mapping[str, Tensor],
+    y: Tensor,
+    layout: Tensor,
+) -> tuple[dict[str, Tensor], dict[str, Sequence[Any]]]:
+    """The arrays and axes of a sweep's metrics, from statistics `[cells, N, ...]` after and before the attack.
 
+    The first cell is the clean one, and `layout` holds the cell of each `[transform, intensity]`.
+    """
 
-def flag_early_stop(metadata: Mapping[str, Any], name: str) -> None:
-    if name in metadata.get("depends_on_early_stop", ()):
-        warnings.warn(EARLY_STOP_NOTE.format(f"figures such as {name}"), TorchstressWarning, stacklevel=3)
+    def both(reduce: Callable[[Mapping[str, Tensor]], Any]) -> tuple[Any, Any]:
+        figures = reduce(after)
+        return figures, figures if before is after else reduce(before)
+
+    def stored(name: str, attacked: Tensor, alone: Tensor) -> dict[str, Tensor]:
+        return {name: attacked[:, layout], f"unattacked_{name}": alone[:, layout], f"clean_{name}": alone[:, 0]}
+
+    arrays = stored("metrics", *both(lambda cells: torch.stack([over_cells(task, name, cells, y) for name in names])))
+    axes: dict[str, Sequence[Any]] = {"metric": names}
+    classes = both(lambda cells: over_classes(task, cells, y))
+    if classes[0]:
+        stacked = [torch.stack(list(figures.values())) for figures in classes]
+        width = max(values.shape[-1] for values in stacked)
+        arrays |= stored("per_class", *(F.pad(part, (0, width - part.shape[-1]), value=torch.nan) for part in stacked))
+        axes["class_figure"] = list(classes[0])
+    if drawn := resampled_metrics(task):
+        draws = both(lambda cells: torch.stack([resampled_cells(task, name, cells, y) for name in drawn]))
+        arrays |= stored("resampled", *draws)
+        arrays["unattacked_resampled"] = arrays["unattacked_resampled"][0]
+    return arrays, axes

@@ -32,30 +32,3 @@ def resampled_cells(task: Task, name: str, statistics: Mapping[str, Tensor], y: 
         for counts in _counts(len(y), resamples(task))
     ]
     return torch.cat(pieces, 1).float()
-
-
-def _error(draws: Tensor, n_samples: int) -> tuple[Tensor, float]:
-    """The standard error and its degrees of freedom. For a mean, many draws give Student's."""
-    draws, n = draws.double(), max(n_samples - 1, 1)
-    spread = (draws - draws.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
-    scale = (n_samples / n) ** 0.5 if n_samples > 1 else torch.nan
-    return spread * scale, 1 / (1 / n + 1 / max(draws.shape[-1] - 1, 1))
-
-
-def interval(value: Tensor, draws: Tensor, n_samples: int, *, is_fraction: bool = False) -> tuple[Tensor, Tensor]:
-    """The 95% interval of `value` `[...]`, from its `draws` `[..., draws]`."""
-    from scipy.stats import t
-
-    error, freedom = _error(draws, n_samples)
-    half = error * float(t.ppf(0.975, freedom))
-    low, high = value - half, value + half
-    return (low.clamp_min(0), high.clamp_max(1)) if is_fraction else (low, high)
-
-
-def p_value(difference: float, draws: Tensor, n_samples: int) -> float:
-    """Two-sided, from the `draws` of a paired `difference`. Never below what flipping every sample's sign can give."""
-    from scipy.stats import t
-
-    error, freedom = _error(draws, n_samples)
-    ratio = float(abs(difference) / error)
-    return 1.0 if ratio != ratio else min(1.0, max(2 * float(t.sf(ratio, freedom)), 0.5 ** (n_samples - 1)))

@@ -1,199 +1,347 @@
-"""One model over a grid of transforms and intensities, in words, tables and plots."""
+"""The numbers of one model over a grid of transforms and intensities."""
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchstress.core import stats
-from torchstress.core.sections import Block, Curve, Curves, Example, Gallery, HeatMap, Section, Table
-from torchstress.core.text import eps_text, percent
-from torchstress.studies.sweep import resampling
-from torchstress.studies.sweep.corruptions import corruption_table
-from torchstress.studies.sweep.evaluation import answer_texts, attack_text
-from torchstress.studies.sweep.failures import all_metrics, failure_sections
-from torchstress.studies.sweep.metrics import EARLY_STOP_NOTE, metric_label, metric_text
-from torchstress.studies.sweep.verdict import SweepVerdict
+from torchstress.core.conditions import Condition
+from torchstress.core.errors import InputError, TorchstressWarning, unknown
+from torchstress.core.metric_names import measure_name
+from torchstress.core.result import Field
+from torchstress.core.sections import Curve, Example, Section, Table
+from torchstress.studies.sweep.corruptions import CorruptionSummary, accuracy_interval, standard_grids
+from torchstress.studies.sweep.display import frames, grid, verdict
+from torchstress.studies.sweep.evaluation import EvaluationResult
+from torchstress.studies.sweep.measurement import Measurement
+from torchstress.studies.sweep.old_layout import add_metrics
+from torchstress.tasks.registry import CLASSIFICATION
+from torchstress.transforms.corruptions.presets import STANDARD
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FLATTENED = 0.25
+_NOT_AIMED_NOTE = (
+    "The attack only aims to change the first prediction, and may stop there, so {} under attack is not a worst case."
+)
 
 
-class SweepResult(SweepVerdict):
-    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`."""
+def intensity_index(intensities: Sequence[float], intensity: float) -> int:
+    """The position of `intensity`, allowing for float32 rounding and no more."""
+    nearest = min(range(len(intensities)), key=lambda index: abs(intensities[index] - intensity), default=None)
+    if nearest is None or abs(intensities[nearest] - intensity) > 2e-7 * abs(intensity):
+        raise unknown("intensity", intensity, intensities)
+    return nearest
+
+
+class Leading(NamedTuple):
+    """The first metric: in each cell, there without the attack, and on clean input."""
+
+    attacked: Tensor
+    unattacked: Tensor
+    clean: float
+
+
+class SweepResult(Measurement):
+    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`.
+
+    The frames of `per_sample`, `per_class`, `per_group` and `confusions` cover every cell, unless a `transform` or an
+    `intensity` narrows them.
+    """
 
     kind = "probing.sweep"
 
-    def _top_axes(self) -> dict[str, tuple[str, dict[float, str]]]:
-        """For plots: by transform, its physical quantity, and the value of that at each intensity."""
-        return {
-            name: (quantity, {level: f"{value:.3g}" for level, value in zip(self.intensities, values, strict=True)})
-            for name, quantity, values in self.metadata.get("physical_units", ())
-        }
+    eps = Field[list[float]]()
+    """The attack's radius at each intensity, in input units."""
+    class_names = Field[list[str] | None](None)
+    ids = Field[list[str] | None](None)
+    """Each sample's file or id, where the data has them."""
+    columns = Field[Mapping[str, list[str]]]({})
+    """The data's own columns, as text."""
 
-    def _unattacked_curves(self, name: str) -> dict[str, Curve]:
-        """Like `curves`, for the transforms alone, all under the one `name`."""
-        order = sorted(range(len(self.intensities)), key=self.intensities.__getitem__)
-        bands = stats.wilson_interval(self.arrays["unattacked_correct"]) if self.metrics[0] == "accuracy" else ()
-        if "unattacked_resampled" in self.arrays:
-            draws, is_fraction = self.arrays["unattacked_resampled"], self.is_fraction(self.metrics[0])
-            bands = resampling.interval(self._leading()[1], draws, self.n_samples, is_fraction=is_fraction)
-        lines = [values[:, order].tolist() for values in (self._leading()[1], *bands)]
-        return {
-            transform: Curve(name, sorted(self.intensities), *(values[row] for values in lines))  # type: ignore[arg-type]
-            for row, transform in enumerate(self.transforms)
-        }
-
-    def curves(self, name: str | None = None) -> dict[str, Curve]:
-        """Give the leading metric against the intensity, as plot data. That of the accuracy has its interval.
-
-        Args:
-            name: The curves' name in a legend. By default each transform's.
-
-        Returns:
-            A curve for each transform.
-        """
-        order = sorted(range(len(self.intensities)), key=self.intensities.__getitem__)
-        x = [self.intensities[index] for index in order]
-        lines = [self.accuracy, *self.interval] if self.metrics[0] == "accuracy" else [self._leading()[0]]
-        lines += self.metric_interval(self.metrics[0]) if self.metadata.get("resampled") else ()
-        return {
-            transform: Curve(name or transform, x, *(values[row, order].tolist() for values in lines))  # type: ignore[arg-type]
-            for row, transform in enumerate(self.transforms)
-        }
+    def __init__(self, arrays: Mapping[str, Tensor] | None = None, **fields: Any) -> None:
+        super().__init__(arrays, **fields)
+        if self.arrays and "metric" not in self.axes:
+            add_metrics(self)
 
     @property
-    def heading(self) -> str:
-        """The name of the leading metric, for titles."""
-        return metric_label(self.measure, opens_sentence=True)
+    def transforms(self) -> list[str]:
+        """The transforms' names."""
+        return self.axes["transform"]
 
-    def curves_caption(self) -> str:
-        """What a reader of the curves must know: whether an attack is in them."""
-        bands = "Bands are 95% intervals." if self.metrics[0] == "accuracy" else ""
-        bands = "Bands are 95% intervals over the samples." if self.metadata.get("resampled") else bands
-        if not self._attacked:
-            return bands
-        norm, eps = self.metadata["norm"], self.metadata["eps"]
-        reach = " to ".join(dict.fromkeys(eps_text(value, norm) for value in (min(eps), max(eps))))
-        attack = f"the {self.metadata['attack']} attack ({norm}, eps {reach})"
-        alone = '; "none" is the attack alone' if "none" in self.transforms else ""
-        return f"At each intensity the transform comes first, then {attack}{alone}. {bands}".strip()
+    @property
+    def intensities(self) -> list[float]:
+        """The intensities, from 0 to 1."""
+        return self.axes["intensity"]
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names that `metric` takes. Reports lead with the first."""
+        return self.axes["metric"]
+
+    @property
+    def labels(self) -> Tensor:
+        """`[N, ...]`: the targets, or what the task keeps of them."""
+        return self.arrays["label"]
+
+    @property
+    def predictions(self) -> Tensor:
+        """`[transform, intensity, N]`: the predicted classes."""
+        return self.arrays["prediction"]
+
+    @property
+    def correct(self) -> Tensor:
+        """Bool `[transform, intensity, N]`: whether the model was right."""
+        return self.arrays["correct"]
+
+    @property
+    def statistics(self) -> dict[str, Tensor]:
+        """What the task keeps of each sample: arrays `[transform, intensity, N, ...]`."""
+        return {name: self.arrays[name] for name in self.metadata["statistics"]}
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The accuracy with no transform and no attack, from 0 to 1."""
+        return float(stats.share(self.arrays["clean_correct"]))
+
+    @property
+    def accuracy(self) -> Tensor:
+        """Over all samples, after the attack if there was one."""
+        return stats.share(self.correct).float()
+
+    @property
+    def interval(self) -> tuple[Tensor, Tensor]:
+        """Wilson's 95% interval for `accuracy`."""
+        low, high = stats.wilson_interval(self.correct)
+        return low.float(), high.float()
+
+    @property
+    def unattacked_accuracy(self) -> Tensor:
+        """Under the transform alone."""
+        return stats.share(self.arrays["unattacked_correct"]).float()
+
+    @property
+    def confidence(self) -> Tensor:
+        """The mean probability of the predicted class. It warns where an attack stopped early."""
+        self._warn_of_early_stop("confidence")
+        return self.arrays["confidence"].mean(-1, dtype=torch.float64).float()
+
+    @property
+    def loss(self) -> Tensor:
+        """The task's mean loss, for classification the cross-entropy. It warns where an attack stopped early."""
+        self._warn_of_early_stop("loss")
+        return self.arrays["loss"].mean(-1, dtype=torch.float64).float()
+
+    @property
+    def leading(self) -> Leading:
+        """The first metric: `attacked` and `unattacked` in each cell, and `clean`."""
+        arrays = self.arrays
+        return Leading(arrays["metrics"][0], arrays["unattacked_metrics"][0], float(arrays["clean_metrics"][0]))
+
+    @property
+    def auc(self) -> Tensor:
+        """`[transform]`: the area under the leading metric's curves, divided by the span of the intensities."""
+        return stats.area_under_curve(self.intensities, self.leading.attacked).float()
+
+    @property
+    def measure(self) -> str:
+        """The name of the leading metric: "agreement" stands for "accuracy" where the samples have no labels."""
+        return measure_name(self.metadata) if self.metrics[0] == "accuracy" else self.metrics[0]
+
+    @property
+    def _is_classification(self) -> bool:
+        """Its other metrics are no worst cases under attack, so summaries leave them out."""
+        return self.task == CLASSIFICATION.name and set(self.metrics) <= set(CLASSIFICATION.metrics)
+
+    def metric(self, name: str) -> Tensor:
+        """One of `metrics`, after the attack if there was one. Under an attack, top-5 and ECE warn."""
+        name = "accuracy" if name == self.measure == "agreement" else name
+        if name not in self.metrics:
+            raise self._missing(name)
+        if name in ("top5", "ece") and any(self.eps):
+            warnings.warn(_NOT_AIMED_NOTE.format(name), TorchstressWarning, stacklevel=2)
+        else:
+            self._warn_of_early_stop(name)
+        return self.arrays["metrics"][self.metrics.index(name)].float()
+
+    def _missing(self, name: str) -> InputError:
+        if self._is_classification and name in CLASSIFICATION.metrics and self.measure == "agreement":
+            return InputError(
+                f"{name} needs labels, and this sweep measured agreement with the clean prediction. Give it labels."
+            )
+        if self._is_classification and name == "top5" and "label_rank" not in self.arrays:
+            return InputError(
+                "top5 needs the rank of each label, which the version of torchstress that stored this result did not "
+                "keep. Run the sweep again."
+            )
+        return unknown("metric", name, self.metrics)
+
+    def metric_interval(self, name: str) -> tuple[Tensor, Tensor]:
+        """The 95% interval of a metric in `resampled`, from a bootstrap over the samples; of the accuracy, Wilson's."""
+        if name in ("accuracy", "agreement", self.verdict_metric):
+            return self.interval
+        if name not in self.resampled:
+            raise unknown("metric with an interval", name, [*self.resampled, "accuracy"])
+        values = self.arrays["metrics"][self.metrics.index(name)]
+        draws = self.arrays["resampled"][self.resampled.index(name)]
+        low, high = stats.draws_interval(values, draws, self.n_samples, is_fraction=self.is_fraction(name))
+        return low.float(), high.float()
+
+    def is_fraction(self, name: str | None = None) -> bool:
+        """Whether a metric, by default the leading one, is shown as a percentage."""
+        name = name or self.metrics[0]
+        values = self.arrays["metrics"][self.metrics.index(name)]
+        return name not in self.errors and not bool(((values < 0) | (values > 1)).any())
+
+    def corruption_summary(self, preset: str | None = None) -> CorruptionSummary:
+        """The mean over the standard 15 corruptions x 5 severities (mPC), rPC and mCE, without any attack.
+
+        `preset` is "imagenet", "cifar" or "coco". It is needed only if the sweep holds several.
+        """
+        found = [summary for summary in self._corruption_summaries() if preset in (None, summary.preset)]
+        if len(found) > 1:
+            raise InputError(f"The sweep holds several presets. Name one: {', '.join(s.preset for s in found)}.")
+        if not found:
+            raise InputError(
+                "This needs all 15 standard corruptions of one preset at the intensities 0.2, 0.4, 0.6, 0.8 and 1. "
+                f'Sweep with transforms="{preset or "imagenet"}-c" and the default intensities.'
+            )
+        return found[0]
+
+    def _corruption_summaries(self) -> Iterator[CorruptionSummary]:
+        for preset, (rows, columns) in standard_grids(self.metadata, self.transforms, self.intensities).items():
+            values, is_fraction = self.leading.unattacked[rows][:, columns], self.is_fraction()
+            correct = self.arrays["unattacked_correct"][rows][:, columns]
+            interval = accuracy_interval(correct) if self.metrics[0] == "accuracy" else None
+            if self.resampled and is_fraction:
+                draws = self.arrays["unattacked_resampled"][rows][:, columns].mean((0, 1))
+                low, high = stats.draws_interval(values.mean(), draws, self.n_samples, is_fraction=True)
+                interval = float(low), float(high)
+            means = dict(zip(STANDARD, values.mean(1).tolist(), strict=True))
+            size = self.metadata["corruptions"]["image_size"]
+            yield CorruptionSummary(preset, self.measure, self.leading.clean, means, interval, size, is_fraction)
+
+    @property
+    def has_transforms(self) -> bool:
+        """Whether any cell has a transform other than "none", at an intensity above 0."""
+        return any(name != "none" for name in self.transforms) and max(self.intensities) > 0
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether even the smallest eps leaves at most a quarter of what the transforms alone leave."""
+        if not any(self.eps) or not self.is_fraction():
+            return False
+        column = self.eps.index(min(eps for eps in self.eps if eps > 0))
+        attacked, alone = (float(values[:, column].mean()) for values in self.leading[:2])
+        return alone > 0 and attacked <= FLATTENED * alone
+
+    @property
+    def breaking_eps(self) -> float | None:
+        """An eps that suffices to fool the model on half of the clean samples that it gets right.
+
+        It is measured where a gradient attack flattens the sweep, on up to 128 samples; otherwise it is None.
+        """
+        radii = self.arrays.get("breaking_radius", torch.zeros(0))
+        median = float(radii[radii > 0].median())
+        return median if math.isfinite(median) else None
+
+    def _places(self, transform: str | None = None, intensity: float | None = None) -> list[tuple[int, int]]:
+        """The row and column of each cell with this transform and intensity; None stands for any."""
+        if transform is not None and transform not in self.transforms:
+            raise unknown("transform", transform, self.transforms)
+        rows = range(len(self.transforms)) if transform is None else [self.transforms.index(transform)]
+        columns = range(len(self.intensities)) if intensity is None else [intensity_index(self.intensities, intensity)]
+        return [(t, i) for t in rows for i in columns]
+
+    def cell(self, transform: str, intensity: float) -> EvaluationResult:
+        """The per-sample results under one condition."""
+        return self._cell(*self._places(transform, intensity)[0])
+
+    def cells(self) -> Iterator[EvaluationResult]:
+        """Every cell, transform by transform."""
+        return (self._cell(t, i) for t, i in self._places())
+
+    def _cell(self, t: int, i: int) -> EvaluationResult:
+        per_sample = {**self.statistics, "unattacked_correct": self.arrays["unattacked_correct"]}
+        arrays = {"label": self.labels, **{name: values[t, i] for name, values in per_sample.items()}}
+        metadata = {name: value for name, value in self.metadata.items() if name not in ("examples", "example_texts")}
+        if not self._is_classification:
+            metadata["metrics"] = dict(zip(self.metrics, self.arrays["metrics"][:, t, i].tolist(), strict=True))
+        if self.resampled:
+            arrays["resampled"] = self.arrays["resampled"][:, t, i]
+        cell = EvaluationResult(arrays, metadata=metadata, provenance=self.provenance, findings=self.findings)
+        cell.transform, cell.intensity, cell.eps = self.transforms[t], self.intensities[i], self.eps[i]
+        return cell
+
+    def conditions_measured(self) -> list[Condition]:
+        def measured(prefix: str, place: Any, name: str, settings: dict[str, Any]) -> Condition:
+            figures = dict(zip(self.metrics, self.arrays[prefix + "metrics"][:, *place].tolist(), strict=True))
+            drawn = self.arrays.get(prefix + "resampled")
+            drawn = drawn[None] if drawn is not None and prefix == "unattacked_" else drawn  # of the first metric only
+            draws = {} if drawn is None else dict(zip(self.resampled, drawn[:, *place], strict=False))
+            return Condition(self.arrays[prefix + "correct"][place], name, settings, figures, draws)
+
+        found, is_flattened = [measured("clean_", (), *self._condition("none", 0, 0))], self.is_flattened
+        for t, i in self._places():
+            transformed = self.transforms[t], self.intensities[i]
+            alone = measured("unattacked_", (t, i), *self._condition(*transformed, 0))
+            attacked = measured("", (t, i), *self._condition(*transformed, self.eps[i]))
+            found.append(replace(attacked, unattacked=alone, is_flattened=is_flattened))
+        return found
+
+    def per_sample(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
+        """Every sample's verdict, in one row per cell and sample.
+
+        The columns are `sample` (its position), `id` (its file, as text), the label, the task's figures for it after
+        the attack, `unattacked_correct`, `clean_correct`, and the data's own columns as text. One of those whose name
+        is taken gets the prefix "data_".
+        """
+        return frames.per_sample(self, self._places(transform, intensity))
+
+    def per_class(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
+        """The task's figures, in one row per cell and class that occurs.
+
+        The columns are `class`, `class_name`, `count`, each figure after the attack, and the leading one as
+        `unattacked_...` and `clean_...`. For classification that is the accuracy (the recall), with Wilson's 95%
+        interval as `accuracy_low` and `accuracy_high`.
+        """
+        return frames.per_class(self, self._places(transform, intensity))
+
+    def per_group(self, column: str, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
+        """The accuracy, in one row per cell and value of one of the data's own `columns`, such as the camera.
+
+        The columns are `group` (the value as text, "" for an empty cell), `count`, `accuracy` with Wilson's 95%
+        interval, `unattacked_accuracy` and `clean_accuracy`. For other tasks than classification, accuracy is the
+        fraction of samples that the task counts as right.
+        """
+        return frames.per_group(self, column, self._places(transform, intensity))
+
+    def confusions(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
+        """One row per cell and mistake, the commonest first: `label`, `prediction`, their names and `count`."""
+        return frames.confusions(self, self._places(transform, intensity))
+
+    def curves(self, name: str | None = None) -> dict[str, Curve]:
+        """For each transform, the leading metric against the intensity as plot data, with `name` in the legend."""
+        return grid.curves(self, name)
 
     def examples(self) -> list[Example]:
         """Real failures among the first samples: right when clean, wrong under a condition."""
-        names = self.metadata.get("class_names")
-        found = []
-        for index, (t, i, sample) in enumerate(self.metadata.get("examples", [])):
-            label, prediction = answer_texts(self.arrays, names, sample, (t, i, sample))
-            if "example_texts" in self.metadata:
-                label, prediction = self.metadata["example_texts"][index]
-            attacked = "example_texts" in self.metadata or bool(self.arrays["unattacked_correct"][t, i, sample])
-            condition = (
-                self._condition(t, i) if attacked else f"{self.transforms[t]} at intensity {self.intensities[i]:g}"
-            )
-            pair = self.arrays["example_images"][index]
-            source = self._sample_id(sample) if "ids" in self.metadata else f"sample {sample}"
-            found.append(Example(pair[0], pair[1], condition, label, prediction, source))
-        return found
+        return grid.examples(self)
 
-    def _table(self, *, alone: bool = False) -> Table:
-        """The leading metric; with `alone`, without the attack."""
-        values, caption = self._leading()[:2][alone], self._caption(alone=alone)
-        area, is_fraction = stats.area_under_curve(self.intensities, values), self.is_fraction(self.metrics[0])
-        rows = [
-            [transform, *(metric_text(v, is_fraction=is_fraction) for v in [*values[row].tolist(), float(area[row])])]
-            for row, transform in enumerate(self.transforms)
-        ]
-        return Table(["intensity", *(f"{level:g}" for level in self.intensities), "AUC"], rows, caption)
+    def rows(self) -> list[dict[str, Any]]:
+        return [cell.rows()[0] for cell in self.cells()]
 
-    @property
-    def _interval_reach(self) -> float:
-        low, high = self.interval
-        return float(torch.maximum(high - self.accuracy, self.accuracy - low).max())
-
-    def _caption(self, *, alone: bool = False) -> str:
-        caption = f"{self.heading} on {self.n_samples:,} samples"
-        if alone:
-            return f"{caption} under the transforms alone, without the attack."
-        if self.metrics[0] == "accuracy":
-            caption += f" (95% intervals reach at most {100 * self._interval_reach:.1f} points)"
-        caption += "."
-        if self.measure == "agreement":
-            caption += " Agreement is the fraction that keep their clean prediction; it is not accuracy."
-        if self._attacked:
-            norm = self.metadata["norm"]
-            attack = attack_text(self.metadata["attack"], norm, is_estimate=self.metadata["is_estimate"])
-            caption += f" Attack: {attack}, at eps {', '.join(eps_text(eps, norm) for eps in self.metadata['eps'])}."
-        if "data_source" in self.metadata:
-            caption += f" data_source: {self.metadata['data_source']}"
-        return caption
-
-    def table_blocks(self) -> list[Block]:
-        """The heat map and the tables."""
-        alone, levels = self._leads_without_attack, [f"{level:g}" for level in self.intensities]
-        label = f"{self._label} under attack" if self._attacked and not alone else self._label
-        values, is_fraction = self._leading()[:2][alone].tolist(), self.is_fraction(self.metrics[0])
-        blocks: list[Block] = [
-            *(block for summary in self._corruption_summaries() for block in summary.blocks()),
-            HeatMap(values, self.transforms, levels, "intensity", label, is_fraction, self._caption(alone=alone)),
-            replace(self._table(alone=alone), folded="As a table, with the area under each curve (AUC)"),
-        ]
-        if alone:
-            blocks.append(replace(self._table(), folded="With the attack"))
-        elif self._attacked and self._has_transforms:
-            folded = "The transform alone, without the attack"
-            blocks.append(replace(self._table(alone=True), caption="Without the attack.", folded=folded))
-        blocks += all_metrics(self)
-        stored = self.axes.get("metric", [])
-        if mild := [metric_label(name) for name in self.metadata.get("depends_on_early_stop", ()) if name in stored]:
-            blocks.append(EARLY_STOP_NOTE.format(f"its {', '.join(mild)} may"))
-        return blocks
-
-    def _compact_tables(self) -> list[Table]:
-        return compact_tables([self])
-
-    def gallery_sections(self) -> list[Section]:
-        """The report's section of failures beside their clean images, if there are any."""
-        examples = self.examples()
-        truth = "clean prediction" if self.measure == "agreement" or "example_texts" in self.metadata else "label"
-        caption = (
-            f"Left: a clean image and its {truth}. Right: the mildest condition that fooled it, and the model's answer."
-        )
-        return [Section(f"Failures of {self.model_name}", [Gallery(examples, caption)])] if examples else []
+    def verdict(self) -> list[str]:
+        return verdict.sentences(self)
 
     def sections(self) -> list[Section]:
-        panels = {name: [curve] for name, curve in self.curves(self.model_name).items()}
-        for name, alone in self._unattacked_curves("without the attack").items() if self._attacked else ():
-            if self._leads_without_attack:
-                panels[name] = [alone, Curve("with the attack", alone.x, panels[name][0].y, dashed=True)]
-            else:
-                panels[name].append(Curve(alone.name, alone.x, alone.y, dashed=True))
-        is_fraction, caption = self.is_fraction(self.metrics[0]), self.curves_caption()
-        plot = Curves(panels, "intensity", self._label, is_fraction, caption, top_axes=self._top_axes())
-        return [
-            Section(f"{self.heading} of {self.model_name}", [plot, *self.table_blocks()]),
-            *failure_sections(self),
-            *self.gallery_sections(),
-        ]
+        return grid.sections(self)
 
-
-def compact_tables(sweeps: Sequence[SweepResult]) -> list[Table]:
-    """Transforms against intensities, for sweeps of one grid. Those without the attack lead where it flattens one."""
-    flattened = any(sweep._leads_without_attack for sweep in sweeps)
-    grids = [_merged(sweeps, [sweep._table(alone=alone) for sweep in sweeps]) for alone in [True] * flattened + [False]]
-    by_preset = zip(*(sweep._corruption_summaries() for sweep in sweeps), strict=False)
-    names = [sweep.model_name for sweep in sweeps]
-    return [*(corruption_table(names, summaries, sweeps[0].n_samples) for summaries in by_preset), *grids]
-
-
-def _merged(sweeps: Sequence[SweepResult], tables: Sequence[Table]) -> Table:
-    """Several models stand together under each transform."""
-    names = [[sweep.model_name] if len(sweeps) > 1 else [] for sweep in sweeps]
-    rows = [
-        [row[0], *name, *row[1:]]
-        for together in zip(*(table.rows for table in tables), strict=True)
-        for name, row in zip(names, together, strict=True)
-    ]
-    widest = max(range(len(sweeps)), key=lambda at: sweeps[at]._interval_reach)
-    caption = f"{tables[widest].caption} Columns are intensities; AUC is the area under each row's curve."
-    if sweeps[0].measure == "accuracy":
-        clean = ", ".join(f"{sweep.model_name} {percent(sweep.clean_accuracy)}" for sweep in sweeps)
-        caption += f" On clean samples: {clean}."
-    return Table(["transform", *["model"] * len(names[0]), *tables[0].columns[1:]], rows, caption)
+    def _compact_tables(self) -> list[Table]:
+        return grid.compact_tables([self])

@@ -1,22 +1,29 @@
-"""`sweep`: one model over transforms x intensities."""
+"""`sweep`: one model or several over transforms x intensities."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Unpack, overload
 
 import torch
 
 from torchstress.attacks.base import Attack
+from torchstress.core.errors import InputError
 from torchstress.runtime.engine import Model
 from torchstress.runtime.progress import Progress
 from torchstress.studies.model_study import StudyOptions
 from torchstress.studies.sweep.assembly import assemble
 from torchstress.studies.sweep.plan import SweepPlan
 from torchstress.studies.sweep.result import SweepResult
+from torchstress.studies.sweep.results import CompositionalResults
+from torchstress.studies.sweep.several import SeveralSweeps
 from torchstress.threats.norms import Norm
 
 
-def sweep(
-    model: Model,
+@overload
+def sweep(model: Mapping[str, Model], *args: Any, **kwargs: Any) -> CompositionalResults: ...
+@overload
+def sweep(model: Model, *args: Any, **kwargs: Any) -> SweepResult: ...
+def sweep(  # type: ignore[misc]
+    model: Model | Mapping[str, Model],
     x: Any,
     y: Any = None,
     transforms: Any = None,
@@ -28,13 +35,13 @@ def sweep(
     norm: str | Norm | None = None,
     name: str = "model",
     **options: Unpack[StudyOptions],
-) -> SweepResult:
+) -> SweepResult | CompositionalResults:
     """Measure `model` under every transform at every intensity.
 
     Args:
-        model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`.
+        model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`, or a dict of them by name.
         x: Images `[N, C, H, W]` as floats in [0, 1] or as uint8, not normalised; other inputs `[N, ...]`; or a
-            Dataset or DataLoader, which is streamed.
+            Dataset or DataLoader, which is streamed. A dict by model name gives each model its own preprocessing.
         y: Targets `[N, ...]`, unless the data set yields them. For samples without labels, "predicted": the sweep
             then measures agreement with the model's clean prediction.
         transforms: A list or dict of transforms or their names. By default blur, noise, brightness and lowlight.
@@ -48,16 +55,22 @@ def sweep(
         **options: The `DataOptions` (`task`, `normalized_with`, `sample_rate`) and the `RunOptions`, such as `device`.
 
     Returns:
-        The per-sample results `[transform, intensity, N]`, and their metrics.
+        The per-sample results `[transform, intensity, N]`, and their metrics. For a dict of models, their
+        `ranking()`, and such a result for each in `sweeps`.
 
     Examples:
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
         >>> sweep(model, torch.rand(5, 1, 8, 8), torch.arange(5), ["blur", "fog"], [0, 0.5, 1]).accuracy.shape
         torch.Size([2, 3])
     """
+    grid: dict[str, Any] = {"transforms": transforms, "levels": intensities}
+    grid |= {"attack": attack, "eps": eps, "eps_fn": eps_fn, "norm": norm}
+    if isinstance(model, Mapping):
+        if name != "model":
+            raise InputError("name is for one model. Several are named by their keys, so leave it out.")
+        return SeveralSweeps(model, x, y, options, **grid).run()
     with torch.inference_mode(False), Progress() as progress:
-        given: dict[str, Any] = {"attack": attack, "eps": eps, "eps_fn": eps_fn, "norm": norm}
-        plan = SweepPlan([model], x, y, options, transforms=transforms, levels=intensities, **given).for_model(model)
+        plan = SweepPlan([model], x, y, options, **grid).for_model(model)
         with plan.study(name) as study:
             size = plan.setup.shard_size(study)
             merged = study.run(plan.samples, plan.jobs(study.engine), shard_size=size, progress=progress)

@@ -9,7 +9,7 @@ from torchstress.runtime.shards import Trial
 from torchstress.studies.model_study import Setup, scattered_rows
 from torchstress.studies.sweep import cells
 from torchstress.studies.sweep.cells import UNATTACKED, Column
-from torchstress.studies.sweep.reductions import FLATTENED
+from torchstress.studies.sweep.result import FLATTENED
 
 
 def sweep_trial(

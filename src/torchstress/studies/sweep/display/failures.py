@@ -1,18 +1,29 @@
 """The report's section on where a model fails: classes, confusions, groups, samples and the other metrics."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from torchstress.core import stats
+from torchstress.core.metric_names import measure_name, metric_label, metric_text
 from torchstress.core.sections import Block, Section, Table
 from torchstress.core.text import percent, percent_with_interval
-from torchstress.studies.sweep.breakdown import SweepBreakdown, count_pairs, numbered, totals
-from torchstress.studies.sweep.evaluation import measure_name
-from torchstress.studies.sweep.metrics import metric_label, metric_text
+from torchstress.studies.sweep.display.frames import (
+    class_name,
+    class_names,
+    count_pairs,
+    has_classes,
+    numbered,
+    sample_id,
+    totals,
+)
+from torchstress.studies.sweep.display.verdict import leads_without_attack
 from torchstress.tasks.classification import TOP_K
-from torchstress.tasks.registry import CLASSIFICATION
+
+if TYPE_CHECKING:
+    from torchstress.studies.sweep.result import SweepResult
 
 _ROWS, _MOST_COLUMNS = 8, 8
 _FEW_SAMPLES = 5
@@ -25,7 +36,7 @@ _HEADINGS = {
 }
 
 
-def failure_sections(sweep: SweepBreakdown) -> list[Section]:
+def failure_sections(sweep: "SweepResult") -> list[Section]:
     """Pooled over the perturbed cells; without the attack where that leaves nothing to tell apart."""
     pooled = _Pooled(sweep)
     tables = [*pooled.classes(), *pooled.confusions(), *pooled.groups(), *pooled.samples()]
@@ -36,18 +47,27 @@ def failure_sections(sweep: SweepBreakdown) -> list[Section]:
     return [Section(f"Where {sweep.model_name} fails", blocks, in_terminal=False)] if blocks else []
 
 
+def perturbed_cells(sweep: "SweepResult", *, alone: bool = False) -> Tensor:
+    """Which cells differ from the clean input, with `alone` by their transform. If none does, the first."""
+    mask = torch.tensor([[name != "none" and level > 0 for level in sweep.intensities] for name in sweep.transforms])
+    if not alone:
+        mask |= torch.tensor(sweep.eps) > 0
+    mask[0, 0] |= not mask.any()
+    return mask
+
+
 class _Pooled:
-    def __init__(self, sweep: SweepBreakdown) -> None:
-        self.sweep, self.alone = sweep, sweep.is_flattened and sweep._has_transforms
+    def __init__(self, sweep: "SweepResult") -> None:
+        self.sweep, self.alone = sweep, leads_without_attack(sweep)
         self.prefix = "unattacked_" if self.alone else ""
-        self.cells = sweep._perturbed_cells(alone=self.alone)
+        self.cells = perturbed_cells(sweep, alone=self.alone)
         self.correct = sweep.arrays[self.prefix + "correct"][self.cells]
         self.measure = measure_name(sweep.metadata)
 
     def introduction(self) -> str:
         count = len(self.correct)
         conditions = "its one condition" if count == 1 else f"its {count} conditions"
-        attack = ", without the attack" if self.alone else ", with the attack" if self.sweep._attacked else ""
+        attack = ", without the attack" if self.alone else ", with the attack" if self.sweep.is_attacked else ""
         return (
             f'"Perturbed" is the mean over {conditions}{attack}. per_class(), per_group(), confusions() and '
             "per_sample() give each condition."
@@ -82,18 +102,18 @@ class _Pooled:
             present = (~clean.isnan() & ~mean.isnan()).nonzero()[:, 0]
             # Many classes end at 0; those that fell furthest say most.
             worst = sorted(present.tolist(), key=lambda c: (float(mean[c]), -float(clean[c])))[:_ROWS]
-            rows = [[sweep._class_name(c), percent(float(clean[c])), percent(float(mean[c]))] for c in worst]
+            rows = [[class_name(sweep, c), percent(float(clean[c])), percent(float(mean[c]))] for c in worst]
             caption = f"{metric_label(name, opens_sentence=True)} by class: the lowest {len(rows)} of {len(present):,}."
             yield Table(["class", "clean", "perturbed"], rows, caption)
-        elif sweep._has_classes:
+        elif has_classes(sweep):
             classes, index = sweep.labels.unique(return_inverse=True)
             few = len(classes) > _ROWS and index.bincount().median() < _FEW_SAMPLES
             caption, folded = f"{self.measure.capitalize()} by class", "The worst classes (few samples each)"
-            yield self._by_group("class", sweep._class_names(classes), index, caption, folded if few else "")
+            yield self._by_group("class", class_names(sweep, classes), index, caption, folded if few else "")
 
     def confusions(self) -> Iterator[Table]:
         sweep = self.sweep
-        if not sweep._has_classes or self.prefix + "prediction" not in sweep.arrays:
+        if not has_classes(sweep) or self.prefix + "prediction" not in sweep.arrays:
             return
         ordered = sweep.arrays[self.prefix + "prediction"][self.cells].sort(0).values
         is_new = torch.ones_like(ordered, dtype=torch.bool)  # a sample counts once for each answer that it gets
@@ -101,8 +121,8 @@ class _Pooled:
         pairs, counts = count_pairs(sweep.labels.expand_as(ordered)[is_new], ordered[is_new])
         rows = [
             [
-                sweep._class_name(label),
-                sweep._class_name(answer),
+                class_name(sweep, label),
+                class_name(sweep, answer),
                 f"{count:,} of {int((sweep.labels == label).sum()):,}",
             ]
             for (label, answer), count in zip(pairs[:_ROWS].tolist(), counts[:_ROWS].tolist(), strict=True)
@@ -113,7 +133,7 @@ class _Pooled:
 
     def groups(self) -> Iterator[Table]:
         """A column in which most values occur once or twice, such as a time stamp, makes no groups."""
-        columns = {name: numbered(values) for name, values in self.sweep.metadata.get("columns", {}).items()}
+        columns = {name: numbered(values) for name, values in self.sweep.columns.items()}
         useful = [
             name for name, (values, index) in columns.items() if len(values) > 1 and len(index) >= 3 * len(values)
         ]
@@ -127,32 +147,32 @@ class _Pooled:
         failures, order = ((~self.correct).sum(0) * sweep.arrays["clean_correct"]).sort(descending=True, stable=True)
         rows = [
             [
-                sweep._sample_id(at),
-                *([sweep._class_name(int(sweep.labels[at]))] if sweep._has_classes else []),
+                sample_id(sweep, at),
+                *([class_name(sweep, int(sweep.labels[at]))] if has_classes(sweep) else []),
                 f"{count} of {len(self.correct)}",
             ]
             for at, count in zip(order[:_ROWS].tolist(), failures[:_ROWS].tolist(), strict=True)
             if count
         ]
         caption = f"The most fragile samples: right when clean, and then wrong ({int((failures > 0).sum()):,} in all)."
-        yield Table(["sample", *["class"] * sweep._has_classes, "conditions failed"], rows, caption)
+        yield Table(["sample", *["class"] * has_classes(sweep), "conditions failed"], rows, caption)
 
 
-def all_metrics(sweep: SweepBreakdown, *, by_condition: bool = False) -> list[Table]:
-    """A column for each metric that a task stored. A large grid has a row for each transform, unless `by_condition`."""
-    if len(names := sweep.axes.get("metric", [])) < 2:
+def all_metrics(sweep: "SweepResult", *, by_condition: bool = False) -> list[Table]:
+    """A column for each metric of the task. A large grid has a row for each transform, unless `by_condition`."""
+    if len(names := sweep.metrics) < 2 or sweep._is_classification:
         return []
-    cells, fractions = sweep._perturbed_cells(), [sweep.is_fraction(name) for name in names]
+    cells, fractions = perturbed_cells(sweep), [sweep.is_fraction(name) for name in names]
     is_pooled = not by_condition and int(cells.sum()) > _ROWS
     rows = [("clean", sweep.arrays["clean_metrics"])]
     for t, transform in enumerate(sweep.transforms):
         levels = cells[t].nonzero()[:, 0].tolist()
         groups = {transform: levels} if is_pooled else {f"{transform} {sweep.intensities[i]:g}": [i] for i in levels}
         for title, group in groups.items():
-            if group and sweep._attacked and transform != "none":
+            if group and sweep.is_attacked and transform != "none":
                 rows.append((title, sweep.arrays["unattacked_metrics"][:, t, group].mean(1)))
             if group:
-                rows.append((title + " + attack" * sweep._attacked, sweep.arrays["metrics"][:, t, group].mean(1)))
+                rows.append((title + " + attack" * sweep.is_attacked, sweep.arrays["metrics"][:, t, group].mean(1)))
     texts = [
         [title, *(metric_text(value, is_fraction=f) for value, f in zip(values.tolist(), fractions, strict=True))]
         for title, values in rows
@@ -162,29 +182,29 @@ def all_metrics(sweep: SweepBreakdown, *, by_condition: bool = False) -> list[Ta
     return [Table(["condition", *map(metric_label, names)], texts, caption, folded=folded)]
 
 
-def _other_metrics(sweep: SweepBreakdown, *, alone: bool) -> Sequence[Block]:
-    """Under each condition. A task that stores its metrics has shown those of a small grid already."""
-    if "metric" in sweep.axes or len(sweep.metrics) == 1:
-        return all_metrics(sweep, by_condition=True) if int(sweep._perturbed_cells().sum()) > _ROWS else []
+def _other_metrics(sweep: "SweepResult", *, alone: bool) -> Sequence[Block]:
+    """Under each condition. Any task but classification has shown those of a small grid already."""
+    if not sweep._is_classification or len(sweep.metrics) == 1:
+        return all_metrics(sweep, by_condition=True) if int(perturbed_cells(sweep).sum()) > _ROWS else []
     arrays = sweep.arrays
-    alone = alone and "unattacked_prediction" in arrays
+    alone = alone and "unattacked_prediction" in arrays  # the oldest files kept only the verdicts before the attack
     has_many = max(int(sweep.labels.max()), int(sweep.predictions.max())) >= TOP_K
     names = [name for name in sweep.metrics if name != "top5" or has_many]
 
-    def row(title: str, prefix: str, place: tuple[int, ...] = ()) -> list[str]:
-        statistics = {name: arrays[prefix + name][place] for name in sweep.statistics}
-        values = {name: CLASSIFICATION.metric(name, statistics, sweep.labels) for name in names}
-        return [title, *(f"{value:.3f}" if name == "ece" else percent(value) for name, value in values.items())]
+    def row(title: str, figures: Tensor) -> list[str]:
+        values = dict(zip(sweep.metrics, figures.tolist(), strict=True))
+        return [title, *(f"{values[name]:.3f}" if name == "ece" else percent(values[name]) for name in names)]
 
-    rows = [row("clean", "clean_")] if "clean_prediction" in arrays else []
-    for t, i in sweep._perturbed_cells(alone=alone).nonzero().tolist():
-        rows.append(row(f"{sweep.transforms[t]} {sweep.intensities[i]:g}", "unattacked_" if alone else "", (t, i)))
+    rows = [] if arrays["clean_metrics"].isnan().any() else [row("clean", arrays["clean_metrics"])]
+    grid = arrays["unattacked_metrics" if alone else "metrics"]
+    for t, i in perturbed_cells(sweep, alone=alone).nonzero().tolist():
+        rows.append(row(f"{sweep.transforms[t]} {sweep.intensities[i]:g}", grid[:, t, i]))
     caption = (
         "Balanced accuracy is the mean over the classes. ECE is the calibration error in 15 bins; lower is better."
     )
     if alone:
         caption += " All are without the attack."
-    elif sweep._attacked:
+    elif sweep.is_attacked:
         caption += " The attack aims at the first prediction, so top-5 and ECE under it are not worst cases."
     folded = "Top-5, balanced and worst-class accuracy, and calibration" if len(rows) > _ROWS else ""
     return [Table(["condition", *(_HEADINGS[name] for name in names)], rows, caption, folded=folded)]

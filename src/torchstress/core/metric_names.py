@@ -1,0 +1,39 @@
+"""How a metric is named and shown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchstress.core.text import percent
+
+PREDICTED = "predicted"
+"""The `y` of samples without labels, and what their result's metadata has under "labels"."""
+_LABELS = {
+    "top5": "top-5 accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "worst_class_accuracy": "worst-class accuracy",
+    "pixel_accuracy": "pixel accuracy",
+    "cosine_drift": "cosine drift",
+    "recall_at_1": "recall@1",
+    "miou": "mIoU",
+    "iou": "IoU",
+    "map": "mAP",
+    "macro_f1": "macro-F1",
+    **{name: name.upper() for name in ("ece", "f1", "mae", "rmse", "ap", "ap50", "ap75", "ar1", "ar10", "ar100")},
+    **{f"{kind}_{size}": kind.upper() + size[0] for kind in ("ap", "ar") for size in ("small", "medium", "large")},
+}
+
+
+def metric_label(name: str, *, opens_sentence: bool = False) -> str:
+    """A metric as papers write it. A user's own keeps its name."""
+    label = _LABELS.get(name, name)
+    is_word = label.islower() and (name in _LABELS or name in ("accuracy", "agreement"))
+    return label.capitalize() if opens_sentence and is_word else label
+
+
+def metric_text(value: float, *, is_fraction: bool) -> str:
+    return percent(value) if is_fraction else f"{value:.4g}"
+
+
+def measure_name(metadata: Mapping[str, Any]) -> str:
+    """Without labels, a sample counts as right where the model keeps its clean prediction."""
+    return "agreement" if metadata.get("labels") == PREDICTED else "accuracy"
