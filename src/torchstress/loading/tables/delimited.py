@@ -41,8 +41,11 @@ def split_cells(
     few cells is refused; otherwise its last ones are empty.
     """
     text = decode_text(data).rstrip("\0")
-    if "\0" in text or data.startswith((b"PK\x03\x04", b"\x80")):  # a workbook, a pickle
+    # A few stray NULs do no harm, unless they stand where digits were.
+    has_holes = "\0" in text and (text.count("\0") > 8 or re.search(r"[\d.]\x00+[\d.]", text))
+    if has_holes or data.startswith((b"PK\x03\x04", b"\x80")):  # a workbook, a pickle
         raise InputError(f"{source} is neither text nor Parquet, or is damaged. Save the table as CSV or Parquet.")
+    text = text.replace("\0", "")
     if stated := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
         text = text[stated.end() - 1 :]
     separator = stated[1] if stated else max(_SEPARATORS, key=lambda mark: _regular_rows(text, mark))
