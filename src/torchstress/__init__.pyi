@@ -8,6 +8,7 @@ from . import rl as rl
 from . import security as security
 from . import tasks as tasks
 from . import testing as testing
+from . import threats as threats
 from . import training as training
 from . import transforms as transforms
 from .core.distances.label_distances import AnswerDistance as AnswerDistance

@@ -127,4 +127,4 @@ def test_the_report_of_an_attack_on_a_constant_model_opens_with_that():
     with pytest.warns(ts.TorchstressWarning):
         out = ts.attacks.PGD(0.1, steps=4)(lambda rows: rows[:, :2] + torch.tensor([9, 0]), x, y)
     assert out.robust_accuracy == 0.5
-    assert "say nothing of how robust" in out.to_result().verdict()[0]
+    assert "say nothing of how robust" in out.verdict()[0]

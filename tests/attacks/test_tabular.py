@@ -296,17 +296,16 @@ def test_constraints_hold_in_a_sweep_whatever_the_shards():
     assert torch.equal(result.arrays["correct"][0], exact)
 
 
-def test_a_subclass_that_reads_its_own_threat_sees_the_constraints():
+def test_a_subclass_sees_the_constraints_in_its_problem():
     class Upwards(ts.attacks.Attack):
         needs = "labels"
 
         def search(self, engine, problem):
-            return ts.attacks.Search(problem.x + problem.eps[:, None] * self.threat.units(problem.x))
+            return ts.attacks.Search(problem.x + problem.eps[:, None] * problem.threat.units(problem.x))
 
     attack = Upwards(0.1, constraints=Constraints(units=[100.0, 1.0]))
     out = attack(lambda rows: rows[:, 0] > 15, np.array([[6.0, 0], [4.0, 0], [20.0, 0]]), [0, 0, 1])
     assert out.status.tolist() == ["broken", "robust", "robust"]
-    assert attack.threat == ts.attacks.Threat()
 
 
 def flags():

@@ -62,16 +62,16 @@ def test_no_rate_is_assumed_in_silence():
 
 
 @pytest.mark.parametrize("name", ["pgd", "fast", "fgsm"])
-def test_an_attack_within_an_snr_fools_exactly_the_clips_that_can_be(name):
+def test_an_attack_within_an_snr_fools_exactly_the_clips_that_can_be(name, tmp_path):
     clips, y, needed = offset_tones()
     result = ts.attacks.build(name, norm=SNR(30))(Level(), clips, y)
     assert result.robust.tolist() == (needed > 10**-1.5).tolist() == [False, True, False, False, True, True]
     ratios = torch.stack([(after - clip).norm() / clip.norm() for after, clip in zip(result.x_adv, clips, strict=True)])
     assert (-20 * ratios.log10()).min() >= 30 - 1e-3
     torch.testing.assert_close(result.size, ratios)
-    stored = result.to_result()
+    stored = ts.load(result.save(tmp_path))
     assert "SNR" in str(stored)
-    assert torch.equal(stored.x_adv[1, : stored.arrays["length"][1]], result.x_adv[1])
+    assert torch.equal(stored.x_adv[1], result.x_adv[1])
 
 
 def test_a_training_step_keeps_the_ratio():

@@ -45,6 +45,8 @@ def faults(item):
     sections = {section.kind.value: section.value for section in item.docstring.parse("google", warnings=False)}
     named = {entry.name.lstrip("*") for entry in sections.get("parameters", ()) if entry.description}
     taken = parameters(item)
+    if item.is_function and "parameters" not in sections:  # a short one says it all in a sentence
+        return [f"{name} is not named" for name in sorted(taken) if f"`{name}`" not in item.docstring.value]
     found = [f"{name} is not under Args" for name in sorted(taken - named)]
     found += [f"{name} is no parameter" for name in sorted(named - taken) if taken]
     if item.is_function and taken and str(item.returns) != "None" and not sections.keys() & {"returns", "yields"}:

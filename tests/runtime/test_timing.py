@@ -64,7 +64,7 @@ def test_an_attack_is_measured_whether_the_model_withstands_it_or_not(watch, att
 
 def test_the_attacks_own_account_of_its_passes_is_not_relied_on(watch):
     class Boastful(ts.attacks.PGD):
-        def expected_passes(self, survival=1.0):
+        def passes_for(self, task, survival=1.0):
             return 300, 300
 
     model, x, y = classified(96)

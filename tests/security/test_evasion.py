@@ -234,9 +234,8 @@ def test_a_refuted_point_takes_no_other_attacks_success_with_it(monkeypatch):
     conclude = ts.attacks.Boundary.conclude
 
     def claims_too_much(self, result, problem, rows, found):
-        out = conclude(self, result, problem, rows, found)
-        out.nearest[:], out.distance[:] = problem.x + 0.01, 0.01
-        return out
+        conclude(self, result, problem, rows, found)
+        result.nearest[:], result.distance[:] = problem.x + 0.01, 0.01
 
     monkeypatch.setattr(ts.attacks.Boundary, "conclude", claims_too_much)
     with pytest.warns(ts.TorchstressWarning, match="unstable-answers"):

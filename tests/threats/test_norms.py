@@ -45,7 +45,7 @@ def test_l1_steepest_point_solves_the_linear_program():
     x, other = rows(8, 7)
     gradient, eps = other - x, torch.linspace(0.1, 4, 8, dtype=x.dtype)
     found = NORMS["L1"].steepest_point(x, gradient, eps, BOX)
-    assert ts.attacks.Threat("L1").contains(x, found, eps).all()
+    assert ts.threats.Threat("L1").contains(x, found, eps).all()
     for point, centre, slope, radius in zip(found, x, gradient, eps, strict=True):
         room = torch.where(slope > 0, 1 - centre, centre)
         best = linprog(
@@ -74,7 +74,7 @@ def test_l0_projection_and_steepest_point_equal_enumeration(name, places):
 @pytest.mark.parametrize("name", ["L1", "L0", "L0-values"])
 def test_in_float32_images_points_are_allowed_and_allowed_points_stay(name):
     x, candidate = rows(6, 3, 32, 32, dtype=torch.float32)
-    threat, eps = ts.attacks.Threat(name), torch.tensor([0.0, 1, 2, 12, 75, 500])
+    threat, eps = ts.threats.Threat(name), torch.tensor([0.0, 1, 2, 12, 75, 500])
     for point in (threat.project(x, candidate, eps), threat.random_point(x, eps, keys.content_key(x))):
         assert threat.contains(x, point, eps).all()
         assert (threat.size(point - x) >= eps / 2).all()
@@ -97,4 +97,4 @@ def test_no_norm_waits_for_the_device(name):
 
 def test_a_fractional_l0_budget_is_refused():
     with pytest.raises(ts.InputError, match=r"eps is 1\.5, but L0 counts"):
-        ts.attacks.Threat("L0").check_eps(torch.tensor([1.0, 1.5, 3.0]))
+        ts.threats.Threat("L0").check_eps(torch.tensor([1.0, 1.5, 3.0]))

@@ -1,7 +1,6 @@
 """Adversarial attacks behind one interface: `build(name, eps=...)(model, x, y)`."""
 
 from torchstress.attacks.adaptive import BPDA, EoT
-from torchstress.attacks.attack_report import AttackReport
 from torchstress.attacks.autoattack import APGDCE, AutoAttack
 from torchstress.attacks.base import Attack
 from torchstress.attacks.blackbox.boundary import Boundary
@@ -17,7 +16,6 @@ from torchstress.attacks.result import AttackResult
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.constraints import Constraints
 from torchstress.threats.norms import Norm
-from torchstress.threats.threat import Threat
 
 __all__ = [
     "APGDCE",
@@ -26,7 +24,6 @@ __all__ = [
     "PGD",
     "ZOO",
     "Attack",
-    "AttackReport",
     "AttackResult",
     "AutoAttack",
     "Boundary",
@@ -40,6 +37,5 @@ __all__ = [
     "Norm",
     "Problem",
     "Search",
-    "Threat",
     "build",
 ]

@@ -15,8 +15,6 @@ from torchstress.runtime.adapters.find_modules import networks
 from torchstress.runtime.engine import NoGradientError
 from torchstress.runtime.recurrent import gradient_context
 
-__all__ = ["BPDA", "EoT"]
-
 _FIRST_VOTES = 11
 _CLEAR_LEAD = 2.7
 """In standard deviations of a fair coin: 10 of 11 votes, or 25 of 33."""
@@ -55,14 +53,7 @@ class EoT(nn.Module):
         self.votes = as_count(votes, "votes", 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Predict by repeated draws.
-
-        Args:
-            x: Inputs `[B, ...]`.
-
-        Returns:
-            The median logits `[B, classes]`.
-        """
+        """The median logits `[B, classes]` of repeated draws at `x`."""
         return _Expectation.apply(x, self)
 
     def extra_repr(self) -> str:
@@ -151,14 +142,7 @@ class BPDA(nn.Module):
         self.step, self.surrogate = step, surrogate
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the step.
-
-        Args:
-            x: Inputs `[B, ...]`.
-
-        Returns:
-            Exactly what the step returns, with the surrogate's gradient.
-        """
+        """Exactly what the step returns for `x`, with the surrogate's gradient."""
         with torch.no_grad():
             output = self.step(x.detach().clone())
         value = as_tensor(output if hasattr(output, "__array__") else unwrap_output(output), "the output of the step")

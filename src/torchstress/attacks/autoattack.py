@@ -4,8 +4,7 @@ import gc
 import importlib
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +13,17 @@ from torchstress.attacks import autoattack_hooks as hooks
 from torchstress.attacks.base import Attack
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.result import AttackResult
-from torchstress.core.errors import InputError, ResourceError, unknown
+from torchstress.core.errors import InputError, ResourceError
 from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine, is_out_of_memory
 from torchstress.runtime.isolation import frozen
+from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification, margin
+from torchstress.threats.threat import Threat
 
 STANDARD_ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
-_BACKENDS = ("pyautoattack", "autoattack")
+_LIBRARY = "pyautoattack"
 _BATCH = 250
 _TIE = 1e-2  # of the logits' size: what TF32 or half precision can turn round
 _SQUARE_CODE, _SQUARE_LIMIT = "black-box-beats-white-box", 0.002
@@ -36,54 +37,48 @@ _WARNINGS = {
 
 
 class AutoAttack(Attack):
-    """Standard AutoAttack (Croce and Hein, ICML 2020): APGD-CE, APGD-T, FAB-T and Square.
+    """Standard AutoAttack (Croce and Hein, ICML 2020): APGD-CE, APGD-T, FAB-T and Square, run by `pyautoattack`.
 
     Each attack runs on the samples that are still robust. Inputs must lie in [0, 1]. The verdicts depend on the batch
     size and the order of the samples. With fewer than 10 classes the targeted attacks get fewer targets, and a finding
     says so.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
-        backend: The package that runs it: "pyautoattack", or upstream's "autoattack".
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
     """
 
     name = "autoattack-standard"
     norms = ("Linf", "L2", "L1")
     tasks = (Classification,)
     is_estimate = False
-    undoes_probabilities = False
     loses_gradient_at_bounds = True
     shard_size = 500
     attacks: tuple[str, ...] = STANDARD_ATTACKS
 
-    def __init__(self, eps: float | Tensor | None = None, *, backend: str = "pyautoattack", **options: Any) -> None:
-        super().__init__(eps, **options)
-        if backend not in _BACKENDS:
-            raise unknown("AutoAttack backend", backend, _BACKENDS)
-        if self.threat.bounds != (0.0, 1.0):
-            raise InputError("AutoAttack works on inputs in [0, 1] only. Scale inside the model, or use 'fast'.")
-        self.backend = backend
+    def check_threat(self, threat: Threat) -> None:
+        super().check_threat(threat)
+        if threat.bounds != (0.0, 1.0):
+            raise InputError(
+                "AutoAttack works on inputs in [0, 1] only. Scale inside the model, or use 'fast', as for sound."
+            )
 
     @property
     def library(self) -> str:
-        """The backend's name and version."""
-        try:
-            return f"{self.backend} {importlib.metadata.version(self.backend)}"
-        except importlib.metadata.PackageNotFoundError:
-            return f"{self.backend} unknown"
+        """The name and version of the package that runs it."""
+        return f"{_LIBRARY} {importlib.metadata.version(_LIBRARY)}"
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
         return 105 + 7750 * survival, 101 + 1810 * survival
 
-    def for_sound(self) -> NoReturn:
-        raise InputError("AutoAttack works on inputs in [0, 1] only, and sound is not. Use 'fast' or 'pgd'.")
+    def _as_searched(self, engine: Engine, problem: Problem) -> tuple[Engine, Problem]:
+        """The protocol attacks the model as given, with any final softmax."""
+        return engine, problem
 
     def search(self, engine: Engine, problem: Problem) -> Search:
         if "square" in self.attacks and problem.x.ndim != 4:
             raise InputError("Standard AutoAttack takes images [N, C, H, W]. For other inputs use 'fast'.")
-        if "square" in self.attacks and self.norm == "L2" and not _square_can_tile(*problem.x.shape[2:]):
+        if "square" in self.attacks and problem.threat.norm == "L2" and not _square_can_tile(*problem.x.shape[2:]):
             raise InputError(
                 f"AutoAttack's L2 Square cannot tile shape {list(problem.x.shape[1:])}: the library would fail after "
                 "its other three attacks. Use 'fast', or a size such as 28, 32 or 224 pixels square."
@@ -113,8 +108,8 @@ class AutoAttack(Attack):
         details |= {"warnings": messages, "square_successes": by_square}
         return Search(candidates, findings, details, claimed=claimed)
 
-    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> AttackResult:
-        return replace(result, findings=self.pooled_findings(result.findings, result.details, len(problem)))
+    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> None:
+        result.findings = self.pooled_findings(result.findings, result.details, len(problem))
 
     def pooled_findings(
         self, findings: Sequence[Finding], details: Iterable[Mapping[str, Any]], n_samples: int
@@ -132,8 +127,8 @@ class AutoAttack(Attack):
         if not len(rows := (lead <= _TIE * scale).nonzero()[:, 0]):
             return examples
         part, change = problem.take(rows), (examples - problem.x)[rows]
-        stretch = (part.eps / self.threat.size(change)).nan_to_num(1.0, 1.0)
-        further = self.threat.project(part.x, part.x + along(stretch, change) * change, part.eps)
+        stretch = (part.eps / problem.threat.size(change)).nan_to_num(1.0, 1.0)
+        further = problem.threat.project(part.x, part.x + along(stretch, change) * change, part.eps)
         better = margin(engine.outputs(further), part.y) > lead[rows]
         return examples.index_copy(0, rows, choose(better, further, examples[rows]))
 
@@ -155,17 +150,14 @@ class AutoAttack(Attack):
         self, engine: Engine, problem: Problem, eps: float, batch: int
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The library's examples, the rows that it takes for fooled, and what it says of the run."""
-        library = self._library()
-        upstream = self.backend == "autoattack"
-        options: dict[str, Any] = {"verbose": False} if upstream else {}
+        library = importlib.import_module(_LIBRARY)
         adversary = library.AutoAttack(
             hooks.counted(engine),
-            norm=self.norm,
+            norm=problem.threat.norm,
             eps=eps,
             seed=self.seed,
             version="standard",
             device=engine.device,
-            **options,
         )
         n_classes = problem.logits.shape[1]
         # The targeted DLR loss reads four logits and the plain one three.
@@ -175,18 +167,11 @@ class AutoAttack(Attack):
             targeted.n_target_classes = min(targeted.n_target_classes, n_classes - 1)
         x, to_square = problem.x.float().contiguous(), hooks.batches_given(adversary.square)
         with hooks.listening(library, adversary) as messages, hooks.globals_kept():
-            options = {"bs": batch, "return_labels": True} if upstream else {"batch_size": batch}
-            x_adv, labels = adversary.run_standard_evaluation(x, problem.y, **options)
+            x_adv, labels = adversary.run_standard_evaluation(x, problem.y, batch_size=batch)
         fooled = labels != problem.y
         by_square = sum(to_square) - int((~fooled).sum()) if to_square else 0
         details = {**self._describe(adversary, batch), "warnings": messages, "square_successes": by_square}
         return x_adv.to(problem.x.dtype), fooled, details
-
-    def _library(self) -> Any:
-        try:
-            return importlib.import_module(self.backend)
-        except ImportError as error:
-            raise InputError(f"The AutoAttack backend {self.backend!r} is not installed ({error}).") from error
 
     def _describe(self, adversary: Any, batch: int) -> dict[str, Any]:
         """The settings as the library holds them, not as we believe them to be."""
@@ -206,20 +191,13 @@ class AutoAttack(Attack):
 
 
 class APGDCE(AutoAttack):
-    """The first attack of AutoAttack (Croce and Hein, 2020) alone: 100 steps on the cross-entropy.
-
-    Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
-        backend: As in `AutoAttack`.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
-    """
+    """The first attack of AutoAttack (Croce and Hein, 2020) alone: 100 steps on the cross-entropy."""
 
     name = "autoattack-apgd-ce"
     is_estimate = True
     attacks = ("apgd-ce",)
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
         return 105, 101
 
 

@@ -51,13 +51,10 @@ class _Collector(logging.Handler):
 def listening(library: Any, adversary: Any) -> Iterator[list[str]]:
     """Collect AutoAttack's warnings whatever the logging set-up, and undo what its checks leave behind."""
     collector = _Collector()
-    if isinstance(adversary.logger, logging.Logger):
-        private = logging.Logger("auto-attack")
-        private.addHandler(collector)
-        private.isEnabledFor = lambda level: level >= logging.WARNING  # type: ignore[method-assign]
-        adversary.logger = adversary.apgd.logger = adversary.apgd_targeted.logger = private
-    else:
-        adversary.logger.log = lambda text: collector.messages.append(text.removeprefix("Warning: "))
+    private = logging.Logger("auto-attack")
+    private.addHandler(collector)
+    private.isEnabledFor = lambda level: level >= logging.WARNING  # type: ignore[method-assign]
+    adversary.logger = adversary.apgd.logger = adversary.apgd_targeted.logger = private
     # The check for dynamic defences never resets its counters, and removes the debugger's trace function.
     counters = getattr(getattr(library, "checks", None), "funcs", {})
     counters.update(dict.fromkeys(counters, 0))

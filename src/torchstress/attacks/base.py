@@ -12,15 +12,15 @@ from torch import Tensor
 
 from torchstress.attacks.blocks import block_rows, in_blocks
 from torchstress.attacks.logits import on_logits
-from torchstress.attacks.problem import Problem, Search, check_inside
-from torchstress.attacks.recheck import attacked
-from torchstress.attacks.result import AttackResult, in_units, joined, joined_clips, normalized
+from torchstress.attacks.problem import Problem, Search
+from torchstress.attacks.recheck import filled_in, recheck, tried_starts
+from torchstress.attacks.result import EXAMPLES, AttackResult, joined
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.core.provenance import provenance
 from torchstress.core.rows import per_row, piecewise, working_dtype
-from torchstress.runtime.adapters.normalization import Normalization, Statistics, as_normalization
+from torchstress.runtime.adapters.normalization import Statistics, as_normalization
 from torchstress.runtime.checks.memory import Checked, check_once
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.checks.reach import step_findings
@@ -29,18 +29,19 @@ from torchstress.runtime.placement import CPU
 from torchstress.tabular.adapter import Table, needs_adapter, opened, threat_for
 from torchstress.tabular.constraints import Constraints
 from torchstress.tabular.encoding import encode, with_nan
-from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
 from torchstress.tasks.chance import chance_findings
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.doubts import guessing_findings, output_findings
 from torchstress.tasks.goals import ANY_CLASS, Goal, SoftLabels
 from torchstress.tasks.registry import CLASSIFICATION, as_task
+from torchstress.threats.features import FeatureThreat
 from torchstress.threats.norms import Norm
-from torchstress.threats.threat import Threat
+from torchstress.threats.threat import UNSTATED_BOUNDS, Threat
 from torchstress.transforms.sound.clips import Padded, are_unequal_clips
 
-UNSTATED_BOUNDS = (0.0, 1.0)
+Eps = float | Tensor | Threat | None
+"""What an attack's constructor takes first."""
 _PLAIN = bool | int | float | str | None
 
 
@@ -49,11 +50,10 @@ class Attack:
 
     Args:
         eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one: 8/255 in
-            Linf and 0.5 in L2.
-        norm: "Linf", "L2", "L1", "L0" (eps counts pixels), "L0-values" or a `Norm`.
+            Linf and 0.5 in L2. Or a threat, such as `threats.L2(0.5)`, which brings its norm, bounds and constraints.
+        norm: "Linf" (the default), "L2", "L1", "L0" (eps counts pixels), "L0-values" or a `Norm`.
         seed: Decides the random starts and queries, together with each sample's content.
-        bounds: The range `(low, high)` of valid inputs, or None for no limit. Left out, it is [0, 1], except for a
-            table with values outside that and for a relative norm such as `SNR`.
+        bounds: The range `(low, high)` of valid inputs, or None for no limit. By default as in `Threat`.
         batch_size: Samples per model call. By default as many as fit.
         cuda_graph: Replays the model's passes on small batches as CUDA graphs, as that option of a study does.
         constraints: For tables: rules per feature, and the units of eps.
@@ -66,38 +66,29 @@ class Attack:
     needs: Literal["gradients", "scores", "labels", "trees"] = "gradients"
     norms: tuple[str, ...] | None = None
     """The names of the norms that it supports; None for any."""
+    threats: tuple[type[Threat], ...] = ()
+    """The kinds of threat that it serves beside a ball. Without gradients, feature constraints need no mention."""
     tasks: tuple[type[Task], ...] = (Task,)
     """The kinds of task that it supports."""
     takes_goals: bool = False
     """Whether it reads outputs and labels only through `Problem.task`, and so serves `target=` and `reject=`."""
-    takes_constraints: bool = False
-    """Whether its gradient steps can follow a table's feature constraints. Attacks without gradients always may."""
     is_estimate: bool = True
-    uses_start: bool = False
-    """Whether `search` gains from `Problem.start`."""
     independent_rows: bool = False
     """Whether a row's verdict is the same in any batch. A sweep then attacks all its cells in one search."""
     early_stop: bool = True
     """If false, rows that are already misclassified are attacked too, as adversarial training wants."""
-    undoes_probabilities: bool = True
-    """Whether a gradient search sees logits where the model ends in a softmax or a sigmoid."""
     loses_gradient_at_bounds: bool = False
     """Whether a clamp at the start of the model weakens it, which is then checked for."""
     shard_size: int = 512
-    """Samples per checkpoint."""
+    """Samples per checkpoint, without `independent_rows`."""
     block_elements: int = 2**26
     """Input elements that one search holds; on a GPU, with `independent_rows`, as many as `copies` leaves room for."""
-    constraints: Constraints | None = None
-    classes: Sequence[Any] | None = None
-    normalization: Normalization | None = None
-    examples: tuple[Tensor, Tensor] | None = None
-    """Rows and their predicted classes, which a query attack may start from in place of the problem's."""
 
     def __init__(
         self,
-        eps: float | Tensor | None = None,
+        eps: Eps = None,
         *,
-        norm: str | Norm = "Linf",
+        norm: str | Norm | None = None,
         seed: int = 0,
         bounds: tuple[float, float] | None = UNSTATED_BOUNDS,
         batch_size: int | None = None,
@@ -106,24 +97,27 @@ class Attack:
         classes: Sequence[Any] | None = None,
         normalized_with: Statistics | None = None,
     ) -> None:
-        if normalized_with is not None:
-            self.normalization = as_normalization(normalized_with)
-        self.threat = Threat(norm, bounds)
-        if self.threat.is_relative and bounds is UNSTATED_BOUNDS:
-            self.threat = Threat(self.threat.ball, bounds := None)
-        if self.norms is not None and self.threat.absolute.norm not in self.norms:
-            raise InputError(
-                f"{self.name} does not support the norm {self.norm}. Use {' or '.join(self.norms)}, or 'pgd'."
-            )
-        self._bounds_stated = bounds is not UNSTATED_BOUNDS
-        if constraints is not None:
-            self.constraints = constraints
-        if classes is not None:
-            self.classes = classes
-        eps = self.threat.ball.default_eps if eps is None else eps
-        self.eps = checks.as_tensor(eps, "eps") if hasattr(eps, "__len__") else checks.as_number(eps, "eps")
+        if not isinstance(eps, Threat):
+            threat = Threat(norm or "Linf", bounds, constraints=constraints)
+        elif norm is None and bounds is UNSTATED_BOUNDS and constraints is None:
+            threat, eps = eps, eps.eps
+        else:
+            raise InputError("A threat holds its own norm, bounds and constraints. Give them to it, not to the attack.")
+        self._take(threat, threat.ball.default_eps if eps is None else eps)
         self.seed = checks.as_count(seed, "seed", 0)
         self.batch_size, self.cuda_graph = batch_size, bool(cuda_graph)
+        self.classes, self.normalization = classes, as_normalization(normalized_with)
+
+    def _take(self, threat: Threat, eps: float | Tensor) -> None:
+        self.check_threat(threat)
+        self.threat = threat if threat.eps is None else replace(threat, eps=None)
+        self.eps = checks.as_tensor(eps, "eps") if hasattr(eps, "__len__") else checks.as_number(eps, "eps")
+
+    def under(self, threat: Threat) -> Self:
+        """A copy of this attack for another `threat`. Where that states no eps, the same norm keeps the attack's."""
+        attack, usual = copy.copy(self), self.eps if threat.norm == self.norm else threat.ball.default_eps
+        attack._take(threat, usual if threat.eps is None else threat.eps)
+        return attack
 
     @property
     def norm(self) -> str:
@@ -131,40 +125,49 @@ class Attack:
         return self.threat.norm
 
     @property
+    def constraints(self) -> Constraints | None:
+        """A table's rules, until a study has settled them on its rows."""
+        return self.threat.constraints
+
+    @property
     def bounds_stated(self) -> bool:
         """Whether the caller gave `bounds`."""
-        return self._bounds_stated
+        return self.threat.bounds_stated
 
     def for_sound(self) -> Self:
         """The attack without the bounds of pixels. Sound has none unless they are stated: a gain may pass 1."""
-        if self.bounds_stated:
-            return self
-        attack = copy.copy(self)
-        attack.threat, attack._bounds_stated = Threat(self.threat.ball, None), True
-        return attack
-
-    def check_task(self, task: Task) -> None:
-        """Refuse a task that this attack cannot serve.
-
-        Args:
-            task: What the model's outputs mean.
-        """
-        if not isinstance(task, self.tasks):
-            served = " and ".join(kind.name for kind in self.tasks)
-            raise InputError(f"{self.name} serves {served}, but not the task {task.name!r}. Use the attack 'pgd'.")
+        return self if self.bounds_stated else self.under(replace(self.threat, bounds=None))
 
     def threat_for(self, x: Any) -> Threat:
-        """Build the threat model for `run`.
-
-        Args:
-            x: All the samples of a study, from which a table's ranges and units are taken.
-
-        Returns:
-            The attack's own threat model, with its feature constraints if it has any.
-        """
+        """The attack's threat model, with any feature constraints settled on `x`, which holds all samples."""
         if self.constraints is None:
             return self.threat
         return threat_for(*encode(x), self.threat.ball, self.constraints, self.threat.bounds, stated=self.bounds_stated)
+
+    def check_threat(self, threat: Threat) -> None:
+        """Refuse a `threat` that this attack cannot serve."""
+        if self.norms is not None and threat.absolute.norm not in self.norms:
+            raise InputError(
+                f"{self.name} does not support the norm {threat.norm}. Use {' or '.join(self.norms)}, or 'pgd'."
+            )
+        if isinstance(threat, self.threats):
+            return
+        if isinstance(threat, FeatureThreat) and self.needs == "gradients":
+            raise InputError(
+                f"{self.name} cannot search under feature constraints or on integer columns. "
+                "Use 'pgd', 'zoo' or 'hopskipjump', or security.evaluate_evasion, which runs them all."
+            )
+        if type(threat).apply is not Threat.apply:
+            raise InputError(
+                f"{self.name} searches a ball, but {type(threat).__name__} has parameters of its own. "
+                "Use an attack that lists it in `threats`."
+            )
+
+    def check_task(self, task: Task) -> None:
+        """Refuse a `task` that this attack cannot serve."""
+        if not isinstance(task, self.tasks):
+            served = " and ".join(kind.name for kind in self.tasks)
+            raise InputError(f"{self.name} serves {served}, but not the task {task.name!r}. Use the attack 'pgd'.")
 
     def search(self, engine: Engine, problem: Problem) -> Search:
         """Look for adversarial examples. The base class projects and re-checks whatever this returns.
@@ -178,38 +181,12 @@ class Attack:
         """
         raise NotImplementedError
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
-        """Predict the attack's cost, for the estimate before a run.
-
-        Args:
-            survival: The fraction of samples that stay robust.
-
-        Returns:
-            Forward and backward passes per attacked sample.
-        """
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
+        """The forward and backward passes to expect per sample of a `task`, if the fraction `survival` stays robust."""
         return 1.0, 0.0
 
-    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
-        """`expected_passes`, for an attack whose search depends on the task.
-
-        Args:
-            task: What the outputs mean.
-            survival: The fraction of the rows that is never fooled.
-
-        Returns:
-            Forward and backward passes per attacked row.
-        """
-        return self.expected_passes(survival if task.stops_early else 1.0)
-
     def reach(self, eps: float) -> float:
-        """Say how far all steps together can move a sample.
-
-        Args:
-            eps: The radius, in input units.
-
-        Returns:
-            The distance in input units; infinite if the steps set no limit.
-        """
+        """How far all steps together can move a sample at the radius `eps`; infinite if they set no limit."""
         return math.inf
 
     @property
@@ -228,16 +205,7 @@ class Attack:
         return False
 
     def rows_per_search(self, engine: Engine, row_elements: int, beside: int = 0) -> int:
-        """Say how many samples one search holds on the device.
-
-        Args:
-            engine: An open `Engine`, which calls the model and counts its passes.
-            row_elements: The number of values in one sample.
-            beside: Further copies of each sample that the caller holds.
-
-        Returns:
-            At least 1.
-        """
+        """The samples of `row_elements` values that a search holds in `engine`, `beside` so many copies of each."""
         if self.independent_rows and engine.device.type == "cuda":
             return block_rows(engine, row_elements, self.copies + beside)
         return max(1, self.block_elements // row_elements)
@@ -247,7 +215,7 @@ class Attack:
         own = {
             name: value
             for name, value in vars(self).items()
-            if name[0] != "_" and name != "eps" and isinstance(value, _PLAIN)
+            if isinstance(value, _PLAIN) and name[0] != "_" and name not in ("eps", "classes", "normalization")
         }
         bounds = self.threat.bounds
         return {"name": self.name, "norm": self.norm, "bounds": bounds and list(bounds), **own}
@@ -318,13 +286,24 @@ class Attack:
                 checked = check(*groups[0][:2]) if self.needs == "gradients" else Checked([])
                 parts = [self._run_in_blocks(engine, task, *group) for group in groups]
                 record = self._provenance(engine, task, model_checks.eps, goal)
-            result = parts[0] if clips is None else joined_clips(parts, [rows for rows, _ in places])
-            result = result if normalization is None else normalized(result, normalization)
+            for part in parts if clips is not None else ():
+                assert clips is not None
+                part.arrays |= {name: clips.pad(part.arrays[name]) for name in EXAMPLES if name in part.arrays}
+            result = joined(parts, x.device)
+            if clips is not None:
+                order = torch.cat([rows for rows, _ in places]).argsort()
+                result.arrays = {name: values[order] for name, values in result.arrays.items()}
+                result.arrays["length"] = torch.tensor(clips.lengths)
+            if normalization is not None:
+                result.arrays |= {
+                    name: normalization(result.arrays[name]) for name in EXAMPLES if name in result.arrays
+                }
             found = [*self.pooled_findings(result.findings, result.details, len(x)), *checked.findings]
             found += model_checks.settings(x)
             found += guessing_findings(task, result.clean_logits, y)
         warn(checked.news(findings := distinct(found)))
-        return replace(result, label=y, provenance=record, findings=findings, passes=engine.passes)
+        result.label, result.provenance, result.findings, result.passes = y, record, findings, engine.passes
+        return result
 
     def _run_in_blocks(
         self, engine: Engine, task: Task, x: Tensor, y: Tensor, eps: Tensor, key: Tensor | None, goal: Goal
@@ -373,15 +352,13 @@ class Attack:
                     model_checks = ModelChecks(CLASSIFICATION, self, largest, on_table=True)
                     checked = check_once(model_checks, table.engine, table.x, table.y)
             result = self.run_on_table(table, threat, slice(None), eps, key, goal)
-            result = replace(
-                result, label=table.y, provenance=self._provenance(table.engine, CLASSIFICATION, largest, goal)
-            )
+            result.label, result.provenance = table.y, self._provenance(table.engine, CLASSIFICATION, largest, goal)
             findings = distinct([*result.findings, *checked.findings, *table.threat_findings(threat, largest)])
             findings += tuple(chance_findings(table.logits.argmax(1), table.y))
         warn(findings)
-        result = replace(result, findings=findings, passes=table.engine.passes, table=table.decode(result.x_adv, x))
-        nearest = None if result.nearest is None else with_nan(result.nearest)
-        return replace(result, x_adv=with_nan(result.x_adv), nearest=nearest)
+        result.findings, result.passes, result.table = findings, table.engine.passes, table.decode(result.x_adv, x)
+        result.arrays |= {name: with_nan(result.arrays[name]) for name in EXAMPLES if name in result.arrays}
+        return result
 
     def run_on_table(
         self,
@@ -454,22 +431,24 @@ class Attack:
         Returns:
             The re-checked examples and verdicts.
         """
-        threat = self._checked_threat(threat)
-        before, task = Passes(engine.passes.forward, engine.passes.backward), as_task(task)
+        threat, task = threat or self.threat, as_task(task)
+        if threat.constraints is not None:
+            raise InputError("Feature constraints hold in a sweep and in attack(model, x, y), but not in this study.")
+        self.check_threat(threat)
         self.check_task(task)
-        stops_early = self.early_stop and task.stops_early
+        before, stops_early = replace(engine.passes), self.early_stop and task.stops_early
         x, y = x.to(engine.device, working_dtype(x)), y.to(engine.device, copy=True)
         radius = per_row(self.eps if eps is None else eps, x, "eps")
         threat.check_eps(radius)
         if (unit := threat.ball.unit(x) if threat.is_relative else None) is not None:
             radius, threat = radius * unit, threat.absolute
-        threat.check_rows(x)
-        check_inside(threat, x, radius)
-        if not self.climbs_from_x or isinstance(goal.target, str):
+        threat.check_rows(x, radius)
+        only_reads = self.climbs_from_x
+        if not only_reads or isinstance(goal.target, str):
             key = keys.fold(keys.content_key(x) if key is None else key.to(x.device), "attack", self.seed)
         else:
             key = x.new_zeros(len(x), dtype=torch.long)
-        logits = engine.outputs(x, before_gradient=self.climbs_from_x) if logits is None else logits
+        logits = engine.outputs(x, before_gradient=only_reads) if logits is None else logits
         task.check(logits, y, "before the attack")
         correct = task.correct(logits, y)
         start = None if start is None else piecewise(threat.project, x, start, radius)
@@ -477,74 +456,45 @@ class Attack:
         problem = Problem(x, aimed_at, radius, key, logits, start, aim, group, threat, examples)
         rows = (radius * correct if stops_early else radius).nonzero().squeeze(1)
         findings = output_findings(task, logits) + step_findings(self, max(radius.tolist()))
-        search = partial(self._search_in_its_threat, engine)
-        x_adv, adv_logits, rows, found = attacked(engine, problem, rows, search, stops_early, self.climbs_from_x)
-        result = AttackResult(
-            x_adv=x_adv,
-            robust=correct & aim.correct(adv_logits, aimed_at),
-            clean_correct=correct,
-            logits=adv_logits,
-            clean_logits=logits,
-            size=piecewise(lambda clean, point: threat.size(point - clean), x, x_adv),
-            passes=Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward),
-            findings=distinct([*findings, *found.findings]),
-            details=(found.details,) if found.details else (),
-            is_estimate=self.is_estimate,
-        )
-        result = self.conclude(result, problem, rows, found.rows)
-        result = result if unit is None else in_units(result, unit)
-        if goal.target is None:
-            return result
-        untargeted, _ = replace(goal, target=None).aim(task, logits, y, key)
-        robust = correct & untargeted.correct(adv_logits, y) & ~result.undecided
-        return replace(result, robust=robust, target=aimed_at, targeted_success=result.success)
 
-    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> AttackResult:
-        """Let a subclass add what its search found to the re-checked result.
+        def search_again(part: Problem) -> Search:
+            return self.search(*self._as_searched(engine, part))
 
-        Args:
-            result: The result for all samples.
-            problem: The problem for all samples.
-            rows: The indices of those that were searched.
-            found: `Search.rows` for those samples.
+        rows, pieces = tried_starts(engine, problem, rows) if stops_early else (rows, [])
+        found, is_whole = Search(x), only_reads and len(rows) == len(x)
+        if len(rows):
+            todo = problem if is_whole else problem.take(rows)
+            found = self.search(*self._as_searched(engine, todo))
+            pieces.append((rows, *recheck(engine, todo, found, search_again)))
+            found, todo = replace(found, candidates=x, scored=None), problem  # frees the search's copies
+        x_adv, adv_logits = pieces[0][1:] if is_whole else filled_in(problem, pieces)
 
-        Returns:
-            The result to hand back.
-        """
+        arrays = {"x_adv": x_adv, "logits": adv_logits, "clean_logits": logits, "clean_correct": correct}
+        arrays["robust"] = correct & aim.correct(adv_logits, aimed_at)
+        arrays["size"] = piecewise(lambda clean, point: threat.size(point - clean), x, x_adv)
+        passes = Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward)
+        details = [found.details] if found.details else []
+        result = AttackResult._of(arrays, passes, is_estimate=self.is_estimate, details=details)
+        result.findings = distinct([*findings, *found.findings])
+        self.conclude(result, problem, rows, found.rows)
+        if unit is not None:  # sizes as eps was given
+            unit = unit.clamp_min(torch.finfo(unit.dtype).tiny)
+            arrays |= {name: arrays[name] / unit for name in ("size", "distance") if name in arrays}
+        if goal.target is not None:
+            untargeted, _ = replace(goal, target=None).aim(task, logits, y, key)
+            result.target, result.targeted_success = aimed_at, result.success
+            result.robust = correct & untargeted.correct(adv_logits, y) & ~result.undecided
         return result
 
-    def _checked_threat(self, threat: Threat | None) -> Threat:
-        if threat is None and self.constraints is not None:
-            raise InputError("Feature constraints hold in a sweep and in attack(model, x, y), but not in this study.")
-        if isinstance(threat, FeatureThreat) and self.needs == "gradients" and not self.takes_constraints:
-            raise InputError(
-                f"{self.name} cannot search under feature constraints or on integer columns. "
-                "Use 'pgd', 'zoo' or 'hopskipjump', or security.evaluate_evasion, which runs them all."
-            )
-        return threat or self.threat
-
-    def _search_in_its_threat(self, engine: Engine, problem: Problem) -> Search:
-        """`search`, during which `self.threat` is the problem's, for the subclasses that read it there."""
+    def _as_searched(self, engine: Engine, problem: Problem) -> tuple[Engine, Problem]:
         engine.cuda_graph |= self.cuda_graph
-        if self.needs == "gradients" and self.undoes_probabilities:
-            engine, problem = on_logits(engine, problem)
-        own, self.threat = self.threat, problem.threat
-        try:
-            return self.search(engine, problem)
-        finally:
-            self.threat = own
+        return on_logits(engine, problem) if self.needs == "gradients" else (engine, problem)
+
+    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> None:
+        """Add to the re-checked `result` of the whole `problem` what the search of its `rows` has `found`."""
 
     def pooled_findings(
         self, findings: Sequence[Finding], details: Iterable[Mapping[str, Any]], n_samples: int
     ) -> tuple[Finding, ...]:
-        """Judge a run in several shards, for findings that rest on a fraction of all samples.
-
-        Args:
-            findings: The findings of the shards.
-            details: `Search.details` of each search.
-            n_samples: The number of samples in the whole run.
-
-        Returns:
-            The findings of the whole run.
-        """
+        """The findings of a run of `n_samples` in parts, from the `findings` and the `details` of all its searches."""
         return tuple(findings)

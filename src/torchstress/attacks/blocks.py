@@ -84,39 +84,31 @@ def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], siz
     def is_stale(block: _Block) -> bool:
         return bool(block.undecided) and block.undecided & block.heard != block.undecided & votes(beside=block)
 
-    def attempt(rows: slice) -> _Block:
-        block = _Block(rows, votes())
-        is_cut = rows.start % unit or (rows.stop % unit and rows.stop < n_rows)
-        token = _RUNNING.set(block if is_cut else None)
-        try:
-            parts[rows.start] = compute(rows)
-        finally:
-            _RUNNING.reset(token)
-        return block
-
-    def cover(start: int, stop: int) -> None:
-        done.pop(start, None)
-        while start < stop:
-            most, limits = max(1, round(size * engine.search_share)), dict(engine.chunk_limits)
-            end = min(stop, start + most)
-            rows = slice(start, end if end == stop or end - end % unit <= start else end - end % unit)
-            with (trial := memory.Attempt(rows, engine.device)):
-                block = attempt(rows)
-            if trial.has_fitted():
-                done[start], start = block, rows.stop
-                continue
-            engine.search_share = (rows.stop - start) // 2 / size
-            engine.notes["search_blocks"] = "halved, as memory ran out"
-            # The model's chunks were halved for want of what this block held.
-            engine.chunk_limits.clear()
-            engine.chunk_limits.update(limits)
-
-    cover(0, n_rows)
+    todo = [slice(0, n_rows)]
     # Each round settles one more question. Only a random model would go on for longer.
     for settled in itertools.count():
-        stale = [block.rows for block in done.values() if is_stale(block)]
-        if not stale or settled >= len({vote for block in done.values() for vote in block.undecided}):
+        for span in todo:
+            done.pop(start := span.start, None)
+            while start < span.stop:
+                end = min(span.stop, start + max(1, round(size * engine.search_share)))
+                rows = slice(start, end if end == span.stop or end - end % unit <= start else end - end % unit)
+                block, limits = _Block(rows, votes()), dict(engine.chunk_limits)
+                is_cut = rows.start % unit or (rows.stop % unit and rows.stop < n_rows)
+                token = _RUNNING.set(block if is_cut else None)
+                with (attempt := memory.Attempt(rows, engine.device)):
+                    try:
+                        parts[start] = compute(rows)
+                    finally:
+                        _RUNNING.reset(token)
+                if attempt.has_fitted():
+                    done[start], start = block, rows.stop
+                    continue
+                engine.search_share = (rows.stop - start) // 2 / size
+                engine.notes["search_blocks"] = "halved, as memory ran out"
+                # The model's chunks were halved for want of what this block held.
+                engine.chunk_limits.clear()
+                engine.chunk_limits.update(limits)
+        todo = [block.rows for block in done.values() if is_stale(block)]
+        if not todo or settled >= len({vote for block in done.values() for vote in block.undecided}):
             break
-        for rows in stale:
-            cover(rows.start, rows.stop)
     return [parts[start] for start in sorted(parts)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchstress.attacks.problem import Problem, Search
 from torchstress.runtime.engine import Engine
-from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.features import FeatureThreat
 from torchstress.threats.threat import STEP_SLACK
 
 Climb = Callable[[Engine, Problem, int, float | None, bool], Search]
@@ -27,11 +27,11 @@ class _Filling(FeatureThreat):
     def project(self, x: Tensor, candidate: Tensor, eps: Tensor) -> Tensor:
         low, high = self.box(x)
         unit, whole = self.units(x).flatten(), self.integers(x).flatten()
-        wish, radius = (candidate - x).flatten(1).double() / unit, eps[:, None].double() * (1 + STEP_SLACK)
+        wanted, radius = (candidate - x).flatten(1).double() / unit, eps[:, None].double() * (1 + STEP_SLACK)
         room = torch.where(candidate > x, high - x, x - low).flatten(1) / unit
-        # Equal wishes must not all be granted at the same scale.
-        ties = torch.linspace(1, 1 - 1e-6, wish.shape[1], dtype=wish.dtype, device=wish.device)
-        strength = wish.abs() * ties * (room > 0)
+        # Breaks ties, so that equal changes do not all reach a whole step at the same scale.
+        ties = torch.linspace(1, 1 - 1e-6, wanted.shape[1], dtype=wanted.dtype, device=wanted.device)
+        strength = wanted.abs() * ties * (room > 0)
         strength = strength / strength.amax(1, keepdim=True).clamp_min(1e-300)
         room = torch.where(whole, room.minimum((self.ball.reach(radius) * unit).floor() / unit), room)
         taken = torch.zeros_like(strength)
@@ -43,7 +43,7 @@ class _Filling(FeatureThreat):
                 move = torch.where(whole, (move * unit).round() / unit, move).minimum(room).where(free, taken)
                 fits = self.ball.size(move)[:, None] <= radius
                 least, most, taken = middle.where(fits, least), most.where(fits, middle), move.where(fits, taken)
-        return super().project(x, x + (taken.copysign(wish) * unit).to(x.dtype).view_as(x), eps)
+        return super().project(x, x + (taken.copysign(wanted) * unit).to(x.dtype).view_as(x), eps)
 
 
 def search_with_whole_features(

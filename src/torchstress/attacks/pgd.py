@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.attacks.base import Attack
+from torchstress.attacks.base import Attack, Eps
 from torchstress.attacks.integer_pgd import search_with_whole_features
 from torchstress.attacks.losses import LOSSES, Loss, objective_for
 from torchstress.attacks.problem import Problem, Search
@@ -18,8 +18,8 @@ from torchstress.core.findings import warn
 from torchstress.core.rows import choose, per_row, working_dtype
 from torchstress.runtime.checks.reach import step_findings
 from torchstress.runtime.engine import Engine
-from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
+from torchstress.threats.features import FeatureThreat
 
 _STEP_SIZE = 0.25
 
@@ -28,7 +28,7 @@ class PGD(Attack):
     """Projected gradient descent (Madry et al., 2018).
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         steps: Gradient steps from each start.
         alpha: The step in input units, as papers give it: `PGD(8 / 255, steps=10, alpha=2 / 255)`.
         step_size: The step as a multiple of eps, in place of `alpha`.
@@ -39,8 +39,7 @@ class PGD(Attack):
         random_start: Start at a random point of the ball, and not at the sample.
         early_stop: End a sample at its first success. If false, every sample takes every step, the wrong ones too,
             and gives its point of highest loss.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
 
     Examples:
         >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -52,11 +51,11 @@ class PGD(Attack):
     name = "pgd"
     independent_rows = True
     takes_goals = True
-    takes_constraints = True
+    threats = (FeatureThreat,)
 
     def __init__(
         self,
-        eps: float | Tensor | None = None,
+        eps: Eps = None,
         *,
         steps: int = 20,
         alpha: float | None = None,
@@ -84,7 +83,8 @@ class PGD(Attack):
         settings = {name: value for name, value in super().settings().items() if name != unused}
         return settings | {"loss": self.loss if isinstance(self.loss, str) else describe(self.loss)}
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
+        survival = survival if task.stops_early else 1.0
         steps = self.restarts * self.steps * survival + min(self.steps, 4) * (1 - survival)
         return steps + self.restarts + 1, steps
 
@@ -199,12 +199,12 @@ class FGSM(PGD):
     """The fast gradient sign method (Goodfellow et al., 2015): one step of eps from the clean input.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         **options: Those of `PGD`. `random_start=True, alpha=1.25 * eps` is the training attack of Wong et al. (2020).
     """
 
     name = "fgsm"
 
-    def __init__(self, eps: float | Tensor | None = None, **options: Any) -> None:
+    def __init__(self, eps: Eps = None, **options: Any) -> None:
         step = {"step_size": 1.0} if options.get("alpha") is None else {}
         super().__init__(eps, **{"steps": 1, "random_start": False, **step, **options})

@@ -6,10 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from torchstress.core.checks import extremes
-from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
-from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.threat import Threat
@@ -47,14 +44,7 @@ class Problem:
         return len(self.x)
 
     def take(self, rows: Tensor | slice) -> Self:
-        """Select samples.
-
-        Args:
-            rows: Indices, a mask or a slice.
-
-        Returns:
-            The problem for those samples alone.
-        """
+        """The problem for some `rows` alone: indices, a mask or a slice."""
         parts: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **parts)
 
@@ -74,10 +64,11 @@ class Search:
     """What `Attack.search` returns.
 
     Args:
-        candidates: `[B, ...]`: for each sample an adversarial example, or else the point that came closest.
+        candidates: The threat's parameters `[B, ...]`. In a ball that is, for each sample, an adversarial example or
+            else the point that came closest.
         findings: Reasons to doubt the search.
         details: JSON values that describe the run.
-        rows: Optional fields of `AttackResult`, for the samples searched.
+        rows: Arrays `[B, ...]` for `Attack.conclude`.
         claimed: Bool `[B]`: the samples that a gradient search took for fooled, and left at its first success.
         scored: The last pass of a projected ascent. The re-check does not repeat it for the very same points.
     """
@@ -88,15 +79,3 @@ class Search:
     rows: dict[str, Tensor] = field(default_factory=dict)
     claimed: Tensor | None = None
     scored: Scored | None = None
-
-
-def check_inside(threat: Threat, x: Tensor, eps: Tensor) -> None:
-    """Clipping a sample to the bounds would be a perturbation that eps does not count."""
-    if threat.bounds is None or isinstance(threat, FeatureThreat):
-        return
-    (low, high), (least, most) = threat.bounds, extremes(x)
-    if (least < low or most > high) and bool(((threat.size(threat.clip(x) - x) > 0.01 * eps + 1e-6) & (eps > 0)).any()):
-        raise InputError(
-            f"A transform takes the inputs to [{least:.4g}, {most:.4g}], outside the attack's bounds {[low, high]}, "
-            "so clipping them would pass for a success. Give it wider bounds or bounds=None, or clip in the transform."
-        )

@@ -18,38 +18,25 @@ from torchstress.tasks.base import Task
 
 _PUSH_STEPS = (0.1, 0.05, 0.02, 0.01)
 _RETRIES = 3
+Piece = tuple[Tensor, Tensor, Tensor]
+"""The indices of some samples, their examples, and the outputs at those."""
 
 
-def attacked(
-    engine: Engine,
-    problem: Problem,
-    rows: Tensor,
-    search: Callable[[Problem], Search],
-    tries_start: bool,
-    only_reads: bool,
-) -> tuple[Tensor, Tensor, Tensor, Search]:
-    """All samples with `rows` attacked, and the outputs at them; then the rows that needed a search, and its answer."""
-    examples = []
-    if problem.start is not None and tries_start and len(rows):
-        outputs = checked_outputs(engine, problem.task, problem.start, rows)
-        fooled = ~problem.task.correct(outputs, problem.y[rows])
-        examples.append((rows[fooled], problem.start[rows[fooled]], outputs[fooled]))
-        rows = rows[~fooled]
-    found, is_whole = Search(problem.x), len(rows) == len(problem)
-    if len(rows):
-        todo = problem if only_reads and is_whole else problem.take(rows)
-        candidates, outputs = recheck(engine, todo, found := search(todo), search)
-        found, todo = (
-            Search(candidates, found.findings, found.details, found.rows),
-            problem,
-        )  # frees the search's copies
-        if is_whole and only_reads:
-            return candidates, outputs, rows, found
-        examples.append((rows, candidates, outputs))
-    x_adv, logits = problem.x.clone(), problem.logits.clone()  # only now, since the search needed the room
-    for places, points, outputs in examples:
+def tried_starts(engine: Engine, problem: Problem, rows: Tensor) -> tuple[Tensor, list[Piece]]:
+    """Those of `rows` that still need a search, and the others, whose start fools the model."""
+    if problem.start is None or not len(rows):
+        return rows, []
+    outputs = checked_outputs(engine, problem.task, problem.start, rows)
+    fooled = ~problem.task.correct(outputs, problem.y[rows])
+    return rows[~fooled], [(rows[fooled], problem.start[rows[fooled]], outputs[fooled])]
+
+
+def filled_in(problem: Problem, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
+    """All samples and their outputs, with `pieces` in their places. Made only now, since the search needed the room."""
+    x_adv, logits = problem.x.clone(), problem.logits.clone()
+    for places, points, outputs in pieces:
         x_adv[places], logits[places] = points, outputs
-    return x_adv, logits, rows, found
+    return x_adv, logits
 
 
 def checked_outputs(engine: Engine, task: Task, candidates: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -109,7 +96,8 @@ def recheck(
 
 
 def _allowed(problem: Problem, found: Search) -> Tensor:
-    return piecewise(problem.threat.project, problem.x, found.candidates.detach().to(problem.x.dtype), problem.eps)
+    x, threat = problem.x, problem.threat
+    return threat.apply(x, piecewise(threat.project, x, found.candidates.detach().to(x.dtype), problem.eps))
 
 
 def _push(engine: Engine, problem: Problem, start: Tensor) -> Tensor:

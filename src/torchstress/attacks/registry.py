@@ -3,10 +3,8 @@
 import inspect
 from typing import Any
 
-from torch import Tensor
-
 from torchstress.attacks.autoattack import APGDCE, AutoAttack
-from torchstress.attacks.base import Attack
+from torchstress.attacks.base import Attack, Eps
 from torchstress.attacks.blackbox.boundary import Boundary
 from torchstress.attacks.blackbox.corners import Corners
 from torchstress.attacks.blackbox.greedy import Greedy
@@ -52,17 +50,14 @@ ATTACKS: dict[str, type[Attack]] = {
 }
 
 
-def build(
-    name: str, eps: float | Tensor | None = None, *, norm: str | Norm = "Linf", seed: int = 0, **options: Any
-) -> Attack:
+def build(name: str, eps: Eps = None, *, norm: str | Norm | None = None, seed: int = 0, **options: Any) -> Attack:
     """Make an attack by its name.
 
     Args:
         name: "fast", "pgd", "fgsm", "min-norm", "autoattack-standard", "autoattack-apgd-ce" or "none"; the query
             attacks "hopskipjump", "boundary", "zoo", "greedy" and "corners"; or "exact", for tree ensembles.
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one: 8/255 in
-            Linf and 0.5 in L2.
-        norm: "Linf", "L2", "L1", "L0" (eps counts pixels), "L0-values" or a `Norm`.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
+        norm: "Linf" (the default), "L2", "L1", "L0" (eps counts pixels), "L0-values" or a `Norm`.
         seed: Decides the random starts and queries.
         **options: Those of the attack's class, such as `steps`, `alpha` and `restarts` for "pgd", `effort` for "fast"
             and `max_queries` for the query attacks. All take `bounds`, `batch_size`, `normalized_with` and, for tables,
@@ -90,7 +85,7 @@ def as_attack(attack: str | Attack | None, *, norm: str | Norm | None, seed: int
     """What a study's `attack=` means: a name, at the norm's usual eps, or an instance. None stands for no attack."""
     norm = None if norm is None else as_norm(norm)
     if isinstance(attack, str):
-        attack = build(attack, norm=norm or "Linf", seed=seed, **options)
+        attack = build(attack, norm=norm, seed=seed, **options)
     if not isinstance(attack, Attack | None):
         raise InputError(f'attack is {attack!r}. Give a name such as "pgd", or an instance of an Attack.')
     if attack is None or attack.name == "none":

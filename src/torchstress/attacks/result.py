@@ -1,33 +1,54 @@
-"""What an attack found, row by row."""
+"""What an attack found, sample by sample."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchstress.attacks.attack_report import AttackReport
+from torchstress.core.conditions import Condition, attack_condition
 from torchstress.core.errors import InputError
-from torchstress.core.findings import Finding, distinct
+from torchstress.core.findings import inaccuracy
+from torchstress.core.rate import Rate
+from torchstress.core.result import Result
+from torchstress.core.sections import Facts, Section
 from torchstress.core.stats import share
-from torchstress.runtime.adapters.normalization import Normalization
-from torchstress.runtime.engine import Passes
-from torchstress.transforms.sound.clips import Padded
+from torchstress.core.text import eps_text, percent
+from torchstress.runtime.device.transfer import samples_digest
+from torchstress.runtime.meter import Passes
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 STATUSES = ("robust", "broken", "misclassified", "no-start", "nan", "undecided")
 """What became of a row. The last three are failures of the attack: such a row is neither robust nor broken."""
 ROBUST, BROKEN, MISCLASSIFIED, NO_START, NAN, UNDECIDED = range(len(STATUSES))
+EXAMPLES = ("x_adv", "nearest")
+"""The arrays in the shape of the inputs."""
+Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
-class AttackResult:
-    """The adversarial examples and verdicts of one attack, as tensors `[N, ...]` on the device of the input.
+class _Array(Generic[Value]):
+    """An entry of `arrays` as an attribute. Examples of unequal `length` are stored with zeros after their end."""
 
-    Args:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, result: Result | None, owner: type) -> Value:
+        values: Any = self if result is None else result.arrays.get(self.name)
+        if result is not None and values is not None and self.name in EXAMPLES and "length" in result.arrays:
+            values = [row[..., :end] for row, end in zip(values, result.arrays["length"].tolist(), strict=True)]
+        return values
+
+    def __set__(self, result: Result, values: Tensor) -> None:
+        result.arrays[self.name] = values
+
+
+class AttackResult(Result):
+    """The examples and verdicts of one attack, as tensors `[N, ...]`. A direct call leaves them on the input's device.
+
+    Attributes:
         x_adv: Inside the threat model for every sample; float32 even for half-precision input. An attack that stops
             early, as most do, leaves it just over the boundary, and unchanged where the model is wrong already. That
             is no example for transfer: use `torchstress.transfer`, or `PGD(early_stop=False)`.
@@ -36,41 +57,74 @@ class AttackResult:
         logits: The outputs at `x_adv`, from a forward pass without gradients.
         clean_logits: The outputs at the clean input.
         size: The norm of each perturbation.
-        passes: The forward and backward passes that were spent.
-        findings: Reasons to doubt the verdicts.
-        details: What each search said of itself.
-        is_estimate: False only for standard AutoAttack, and for `exact` where it decided every sample.
+        label: The targets that were given.
         queries: From query attacks, as are the next three: how often the model saw each sample, the clean pass
             included.
         failure: `NO_START`, `NAN` or, from `exact`, `UNDECIDED` where the attack failed, else 0.
         nearest: The closest misclassified point that was found, within eps or not; the clean sample where none was.
         distance: How far away that point is: 0 for a misclassified sample, infinite where none was found.
-        table: For a table: `x_adv` in the form in which the rows were given.
         target: From a targeted attack, as is the next: the class that each sample was to reach.
         targeted_success: Right on the clean input, and classified as its target at `x_adv`.
-        label: The targets that were given.
-        provenance: The attack's settings, the device and the versions.
+        table: For a table: `x_adv` in the form in which the rows were given. It is not saved.
     """
 
-    x_adv: Tensor
-    robust: Tensor
-    clean_correct: Tensor
-    logits: Tensor
-    clean_logits: Tensor
-    size: Tensor
-    passes: Passes
-    findings: tuple[Finding, ...] = ()
-    details: tuple[dict[str, Any], ...] = ()
-    is_estimate: bool = True
-    queries: Tensor | None = None
-    failure: Tensor | None = None
-    nearest: Tensor | None = None
-    distance: Tensor | None = None
+    kind = "attacks.attack"
+    title = "Attack report"
+
+    x_adv = _Array[Tensor]()
+    robust = _Array[Tensor]()
+    clean_correct = _Array[Tensor]()
+    logits = _Array[Tensor]()
+    clean_logits = _Array[Tensor]()
+    size = _Array[Tensor]()
+    label = _Array[Tensor]()
+    queries = _Array[Tensor | None]()
+    failure = _Array[Tensor | None]()
+    nearest = _Array[Tensor | None]()
+    distance = _Array[Tensor | None]()
+    target = _Array[Tensor | None]()
+    targeted_success = _Array[Tensor | None]()
     table: Any = None
-    target: Tensor | None = None
-    targeted_success: Tensor | None = None
-    label: Tensor | None = None
-    provenance: dict[str, Any] = field(default_factory=dict)
+    _unhashed: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def _of(cls, arrays: dict[str, Tensor], passes: Passes, *, is_estimate: bool, details: Sequence[Any]) -> Self:
+        """With `arrays` left on their device."""
+        result = cls(metadata={"is_estimate": is_estimate, "details": list(details)})
+        result.arrays, result.passes = arrays, passes
+        return result
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The attack's settings, the device and the versions. Most calls are never compared, so only this hashes."""
+        if self._unhashed is not None:
+            (x, y), self._unhashed = self._unhashed, None
+            self._provenance["data_fingerprint"] = samples_digest(range(len(x)), x, y)
+        return self._provenance
+
+    @provenance.setter
+    def provenance(self, record: dict[str, Any]) -> None:
+        self._provenance = record
+
+    @property
+    def passes(self) -> Passes:
+        """The forward and backward passes that were spent. Early files hold only their `total`."""
+        backward = self.metadata.get("backward_passes", 0)
+        return Passes(self.metadata["passes"] - backward, backward)
+
+    @passes.setter
+    def passes(self, passes: Passes) -> None:
+        self.metadata |= {"passes": passes.total, "backward_passes": passes.backward}
+
+    @property
+    def details(self) -> tuple[dict[str, Any], ...]:
+        """What each search said of itself."""
+        return tuple(self.metadata["details"])
+
+    @property
+    def is_estimate(self) -> bool:
+        """False only for standard AutoAttack, and for `exact` where it decided every sample."""
+        return bool(self.metadata["is_estimate"])
 
     @property
     def undecided(self) -> Tensor:
@@ -94,6 +148,11 @@ class AttackResult:
         return float(share(self.robust))
 
     @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval for `robust_accuracy`."""
+        return Rate.of(self.robust).interval
+
+    @property
     def robust_range(self) -> tuple[float, float]:
         """Robust accuracy if all undecided samples can be fooled, and if none can."""
         return self.robust_accuracy, float(share(self.robust | self.undecided))
@@ -110,86 +169,86 @@ class AttackResult:
             raise InputError("This attack had no target. Call it with target=, or read success_rate.")
         return float(share(self.targeted_success[self.clean_correct]))
 
-    def to_result(self) -> AttackReport:
-        """As a `Result`, which `torchstress.load` gives back and which can be printed, reported and exported."""
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        for name in ("x_adv", "nearest"):
-            if isinstance(clips := getattr(self, name), list):  # stored with zeros after each clip's `length`
-                padded = Padded(clips)
-                arrays |= {name: padded.x, "length": torch.tensor(padded.lengths)}
-        metadata = {"is_estimate": self.is_estimate, "passes": self.passes.total, "details": list(self.details)}
-        return AttackReport(arrays, metadata=metadata, provenance=self.provenance, findings=self.findings)
+    def per_class(self) -> "pd.DataFrame":
+        """For each class that occurs: its `count`, `clean_accuracy`, and `robust_accuracy` with its 95% interval."""
+        import pandas as pd
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the examples and verdicts, for `torchstress.load`.
-
-        Args:
-            path: A safetensors file, or a folder.
-
-        Returns:
-            The file that was written.
-        """
-        return self.to_result().save(path)
-
-    def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Write one self-contained HTML page.
-
-        Args:
-            path: A name that ends in .html, or a folder.
-
-        Returns:
-            The file that was written.
-        """
-        return self.to_result().report(path)
-
-    def __repr__(self) -> str:
-        label = " (estimate)" if self.is_estimate else ""
-        return (
-            f"AttackResult({int(self.robust.sum())} of {len(self.robust)} robust{label}, "
-            f"{int(self.clean_correct.sum())} right when clean, {self.passes.total} passes, "
-            f"findings={[finding.code for finding in self.findings]})"
+        if "label" not in self.arrays or self.label.ndim != 1 or self.metadata.get("task") not in _OF_CLASSES:
+            raise InputError("Figures per class need a classifier's class indices as labels. Read `robust` per sample.")
+        names, robust, correct = self.metadata.get("class_names") or (), self.robust.cpu(), self.clean_correct.cpu()
+        members = {index: self.label.cpu() == index for index in self.label.unique().tolist()}
+        return pd.DataFrame(
+            {"class": index, "class_name": names[index] if index < len(names) else str(index), "count": int(own.sum())}
+            | {"clean_accuracy": float(share(correct[own])), **Rate.of(robust[own]).columns("robust_accuracy")}
+            for index, own in members.items()
         )
+
+    def conditions_measured(self) -> list[Condition]:
+        record = self.provenance
+        name, settings = attack_condition(*self._attack(), record.get("attack"))
+        aims = {aim: record.get(aim) for aim in ("target", "reject")}
+        return [Condition(self.clean_correct.cpu()), Condition(self.robust.cpu(), name, settings | aims)]
+
+    def _attack(self) -> tuple[str, str, float]:
+        """Its name, norm and largest eps. The result of `Attack.run` has no record of them."""
+        settings = self._provenance.get("attack", {})
+        return settings.get("name", "attack"), settings.get("norm", "Linf"), self._provenance.get("eps", torch.nan)
+
+    def _attack_text(self) -> str:
+        name, norm, eps = self._attack()
+        return f"{name} ({norm}, eps {eps_text(eps, norm)})" if "attack" in self._provenance else "the attack"
+
+    def _rates(self) -> dict[str, Rate]:
+        """Success rates are over the samples that were right at first."""
+        correct = self.clean_correct
+        masks = {"clean_accuracy": correct, "robust_accuracy": self.robust, "success_rate": self.success[correct]}
+        if self.targeted_success is not None:
+            masks["targeted_success_rate"] = self.targeted_success[correct]
+        return {name: Rate.of(mask.cpu()) for name, mask in masks.items()}
+
+    def rows(self) -> list[dict[str, Any]]:
+        row: dict[str, Any] = dict(zip(("attack", "norm", "eps"), self._attack(), strict=True))
+        row |= {"is_estimate": self.is_estimate, "n_samples": len(self.robust), **self.metadata.get("metrics", {})}
+        return [row | {key: end for name, rate in self._rates().items() for key, end in rate.columns(name).items()}]
+
+    def verdict(self) -> list[str]:
+        (row,) = self.rows()
+        said = (
+            f"Of {row['n_samples']:,} samples, {percent(row['clean_accuracy'])} are right when clean and "
+            f"{percent(row['robust_accuracy'])} under {self._attack_text()}"
+        )
+        if doubt := inaccuracy("the model", self.findings):
+            return [*doubt, f"{said}."]
+        if "targeted_success_rate" in row:
+            reached = f"It reaches its target on {percent(row['targeted_success_rate'])} of the right ones."
+            return [f"{said}. {reached} An untargeted attack would leave fewer."]
+        return [said + (" (an estimate: a stronger attack can only lower it)." if self.is_estimate else ".")]
+
+    def sections(self) -> list[Section]:
+        facts = {"Attack": self._attack_text(), "Samples": f"{len(self.robust):,}"}
+        facts |= {name: f"{value:.4g}" for name, value in self.metadata.get("metrics", {}).items()}
+        for name, rate in self._rates().items():
+            if name.endswith("accuracy") or self.clean_correct.any():
+                facts[f"{name.replace('_', ' ').capitalize()} (95% interval)"] = rate.text()
+        if undecided := int(self.undecided.sum()):
+            facts["Undecided"] = f"{undecided:,}"
+        if self.success.any():
+            facts["Median size of a success"] = f"{float(self.size[self.success].cpu().median()):.4g}"
+        return [Section(self.title, [Facts(facts | {"Model passes": f"{self.passes.total:,}"})])]
+
+
+_OF_CLASSES = (None, "classification")
 
 
 def joined(parts: Sequence[AttackResult], device: torch.device) -> AttackResult:
-    if len(parts) == 1 and parts[0].x_adv.device == device:
-        return parts[0]
-    arrays: dict[str, Any] = {
-        item.name: torch.cat([getattr(part, item.name).to(device) for part in parts])
-        if len(parts) > 1
-        else getattr(parts[0], item.name).to(device)
-        for item in fields(parts[0])
-        if isinstance(getattr(parts[0], item.name), Tensor)
-    }
-    return replace(
-        parts[0],
-        **arrays,
-        passes=Passes(sum(part.passes.forward for part in parts), sum(part.passes.backward for part in parts)),
-        findings=distinct(finding for part in parts for finding in part.findings),
-        details=tuple(detail for part in parts for detail in part.details),
-    )
-
-
-def joined_clips(parts: Sequence[AttackResult], places: Sequence[Tensor]) -> AttackResult:
-    """For parts whose rows differ in length, and belong at `places`. The examples become lists."""
-    order = torch.cat(list(places)).argsort()
-    whole = joined([replace(part, x_adv=part.size, nearest=None) for part in parts], parts[0].x_adv.device)
-    arrays: dict[str, Any] = {name: value[order] for name, value in vars(whole).items() if isinstance(value, Tensor)}
-    for name in ("x_adv", "nearest"):
-        if getattr(parts[0], name) is not None:
-            rows = [row for part in parts for row in getattr(part, name)]
-            arrays[name] = [rows[place] for place in order.tolist()]
-    return replace(whole, **arrays)
-
-
-def in_units(result: AttackResult, unit: Tensor) -> AttackResult:
-    """Sizes as multiples of each row's `unit`, as its eps was given."""
-    unit = unit.clamp_min(torch.finfo(unit.dtype).tiny)
-    return replace(
-        result, size=result.size / unit, distance=None if result.distance is None else result.distance / unit
-    )
-
-
-def normalized(result: AttackResult, normalization: Normalization) -> AttackResult:
-    nearest = None if result.nearest is None else normalization(result.nearest)
-    return replace(result, x_adv=normalization(result.x_adv), nearest=nearest)
+    """The results for consecutive samples as one. It may be the first of them, changed."""
+    first, pieces = parts[0], [part.arrays for part in parts]
+    if len(parts) == 1:
+        first.arrays = {name: values.to(device) for name, values in first.arrays.items()}
+        return first
+    arrays = {name: torch.cat([piece[name].to(device) for piece in pieces]) for name in pieces[0]}
+    passes = Passes(sum(part.passes.forward for part in parts), sum(part.passes.backward for part in parts))
+    details = [detail for part in parts for detail in part.details]
+    whole = AttackResult._of(arrays, passes, is_estimate=any(part.is_estimate for part in parts), details=details)
+    whole.findings = tuple(finding for part in parts for finding in part.findings)
+    return whole

@@ -1,7 +1,7 @@
 """The module that defines each stored kind of result. A kind never changes, so modules are free to move."""
 
 MODULES = {
-    "attacks.attack": "attacks.attack_report",
+    "attacks.attack": "attacks.result",
     "audio.dri": "audio.dri_result",
     "params.campaign": "params.campaign_result",
     "params.composition": "params.compositional",

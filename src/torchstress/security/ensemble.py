@@ -19,7 +19,7 @@ from torchstress.runtime.shards import findings_header
 from torchstress.security.white_box import has_gradients
 from torchstress.tabular.adapter import Table
 from torchstress.tabular.encoding import with_nan
-from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.features import FeatureThreat
 from torchstress.threats.threat import STEP_SLACK, Threat
 
 ACCESS = ("labels", "scores", "gradients", "trees")

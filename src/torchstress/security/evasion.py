@@ -8,7 +8,6 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from torchstress.attacks.base import UNSTATED_BOUNDS
 from torchstress.attacks.blackbox.query import failure_findings
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
@@ -25,10 +24,10 @@ from torchstress.security.white_box import cross_check
 from torchstress.tabular.adapter import Table, opened
 from torchstress.tabular.constraints import Constraints, as_constraints
 from torchstress.tabular.encoding import positive_index
-from torchstress.tabular.threat import FeatureThreat
 from torchstress.tasks.chance import chance_findings
+from torchstress.threats.features import FeatureThreat
 from torchstress.threats.norms import Norm, as_norm
-from torchstress.threats.threat import Threat
+from torchstress.threats.threat import UNSTATED_BOUNDS, Threat
 
 DEFAULT_SHARE_OF_RANGE = 0.05
 _CURVE = (0.125, 0.25, 0.5, 1, 2, 4, 8)

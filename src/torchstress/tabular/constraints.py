@@ -14,11 +14,9 @@ from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.text import some
 from torchstress.tabular.encoding import LARGEST_EXACT, Schema, encode, is_frame, with_nan
-from torchstress.tabular.threat import FeatureThreat
+from torchstress.threats.features import FeatureThreat
 from torchstress.threats.norms import Norm
 from torchstress.threats.threat import Threat
-
-__all__ = ["Constraints"]
 
 Features = str | int | Iterable[str | int]
 Range = tuple[float | None, float | None]
@@ -74,16 +72,9 @@ class Constraints:
         return _UNITS[self.units] if isinstance(self.units, str) else "the units stated per feature"
 
     def threat(self, x: Tensor, layout: Schema, norm: str | Norm, bounds: tuple[float, float] | None = None) -> Threat:
-        """Build the threat model.
+        """The ball of `norm` under these rules, for the encoded rows `x` `[N, D]` of a table with this `layout`.
 
-        Args:
-            x: The encoded rows `[N, D]`, which must obey it.
-            layout: The table's column names and types.
-            norm: A name or a `Norm`.
-            bounds: The range that holds where no other is stated.
-
-        Returns:
-            The norm ball with these rules.
+        The rows must obey the rules. `bounds` hold where the rules state no other.
         """
         rows, names = with_nan(x.detach().cpu().flatten(1).double()), layout.names
         seen = rows if self.reference is None else self._reference_rows(layout)

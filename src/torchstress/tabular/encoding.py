@@ -12,12 +12,10 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.rows import working_dtype
 from torchstress.core.text import folded, some
+from torchstress.threats.features import MISSING
 
 LARGEST_EXACT = 2**53
 """Above it float64 no longer holds every whole number."""
-
-MISSING = -(2.0**126)
-"""Stands for a missing value in encoded rows, so that they stay finite and their differences 0."""
 
 Kind = Literal["tensor", "array", "frame", "sparse"]
 

@@ -10,8 +10,6 @@ from torchstress.core.checks import as_number
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.rows import along, choose, scaled
 
-__all__ = ["Norm"]
-
 Bounds = tuple[float, float] | None
 _TINY = 1e-30
 
@@ -24,7 +22,8 @@ class Norm:
     """A norm and its ball. Pass an instance wherever `norm=` is taken.
 
     A subclass sets `name` and `default_eps`, and writes `size` and `direction`. No method may read a tensor's
-    values on the host, or mix the rows.
+    values on the host, or mix the rows. In every method `x` holds the clean samples `[B, ...]`, `eps` their radii
+    `[B]`, and `bounds` is the range `(low, high)` of valid values, or None.
     """
 
     name: str = "norm"
@@ -40,94 +39,41 @@ class Norm:
     """Whether sizes are whole numbers, which do not depend on how far a value moves."""
 
     def size(self, delta: Tensor) -> Tensor:
-        """Measure perturbations.
-
-        Args:
-            delta: Perturbations `[B, ...]`.
-
-        Returns:
-            The norm `[B]` of each.
-        """
+        """The norm `[B]` of each perturbation in `delta` `[B, ...]`."""
         raise NotImplementedError
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """Find the steepest step of size 1.
-
-        Args:
-            gradient: The gradient `[B, ...]` of the loss in the input.
-
-        Returns:
-            The steps `[B, ...]`; zero for a zero gradient.
-        """
+        """The steepest steps `[B, ...]` of size 1 for the loss's `gradient`; zero for a zero gradient."""
         raise NotImplementedError
 
     def project(self, x: Tensor, candidate: Tensor, eps: Tensor, bounds: Bounds) -> Tensor:
-        """Move each candidate into the ball and the bounds. This default shrinks it to the ball and then clips it.
+        """`candidate` `[B, ...]`, moved to within `eps` of `x` and into `bounds`. An allowed one stays unchanged.
 
-        Args:
-            x: Clean samples `[B, ...]`.
-            candidate: Perturbed samples `[B, ...]`.
-            eps: Radii `[B]`.
-            bounds: The range `(low, high)` of valid values, or None.
-
-        Returns:
-            Allowed points `[B, ...]`. One that was allowed already is unchanged.
+        This default shrinks it to the ball and then clips it.
         """
         delta = candidate - x
         size = self.size(delta)
         return clip(choose(size > eps, x + delta * along(eps / size.clamp_min(_TINY), x), candidate), bounds)
 
     def random_offset(self, x: Tensor, key: Tensor) -> Tensor:
-        """Draw a perturbation for each sample.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-            key: Integer keys `[B]`, which decide the draw.
-
-        Returns:
-            Perturbations `[B, ...]` of size at most 1.
-        """
+        """A perturbation of size at most 1 for each sample of `x`, decided by the integer `key` `[B]`."""
         radius = keys.uniform(keys.fold(key, "radius")) ** (1 / x.shape[1:].numel())
         draw = keys.normal(key, x.shape[1:])
         return draw * along(radius / self.size(draw), x)
 
     def random_point(self, x: Tensor, eps: Tensor, key: Tensor, bounds: Bounds) -> Tensor:
-        """Draw a starting point for each sample.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-            eps: Radii `[B]`.
-            key: Integer keys `[B]`, which decide the draw.
-            bounds: The range `(low, high)` of valid values, or None.
-
-        Returns:
-            Points `[B, ...]` within `eps` of `x` and inside `bounds`.
-        """
+        """A start within `eps` of `x` and inside `bounds`, decided by the integer `key` `[B]`."""
         return self.project(x, x + self.random_offset(x, key) * along(eps, x), eps, bounds)
 
     def steepest_point(self, x: Tensor, gradient: Tensor, eps: Tensor, bounds: Bounds) -> Tensor:
-        """Maximise a linear function over the ball and the bounds: exactly, except where an L2 step meets them.
+        """Where a linear function with this `gradient` is highest, within `eps` of `x` and inside `bounds`.
 
-        Args:
-            x: Clean samples `[B, ...]`.
-            gradient: The gradient `[B, ...]` of the loss in the input.
-            eps: Radii `[B]`.
-            bounds: The range `(low, high)` of valid values, or None.
-
-        Returns:
-            The maximising points `[B, ...]`.
+        It is exact, except where an L2 step meets the bounds.
         """
         return clip(torch.addcmul(x, self.direction(self.free_gradient(gradient, x, bounds)), along(eps, x)), bounds)
 
     def reach(self, eps: Tensor) -> Tensor:
-        """Bound the change in a single value.
-
-        Args:
-            eps: Radii `[B]`.
-
-        Returns:
-            `[B]`: the most that one value can change within `eps`.
-        """
+        """The most `[B]` that a single value can change within `eps`."""
         return eps
 
     @property
@@ -136,55 +82,27 @@ class Norm:
         return self
 
     def unit(self, x: Tensor) -> Tensor:
-        """Convert a relative norm's eps to a radius in its `absolute` norm.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-
-        Returns:
-            The radius `[B]` that an eps of 1 stands for.
-        """
+        """The radius `[B]` in the `absolute` norm that an eps of 1 stands for, on each sample of `x`."""
         return x.new_ones(len(x))
 
     def round_eps(self, eps: float) -> float:
-        """Round a radius down to one that this norm takes, as L0 takes whole numbers only.
-
-        Args:
-            eps: The radius.
-
-        Returns:
-            The largest such radius up to `eps`.
-        """
+        """The largest radius up to `eps` that this norm takes, as L0 takes whole numbers only."""
         return eps
 
     def free_gradient(self, gradient: Tensor, point: Tensor, bounds: Bounds) -> Tensor:
-        """Drop the gradient's push against the bounds, which would use up length that clipping throws away.
-
-        Args:
-            gradient: The gradient `[B, ...]` of the loss in the input.
-            point: The points `[B, ...]` at which it was taken.
-            bounds: The range `(low, high)` of valid values, or None.
-
-        Returns:
-            The gradient, with zeros where it points out of the bounds.
-        """
+        """`gradient` without its push against `bounds` at `point`, which would use up length that clipping drops."""
         if bounds is None or self.is_box:
             return gradient
         return gradient.masked_fill(torch.where(gradient < 0, point <= bounds[0], point >= bounds[1]), 0)
 
     def check_eps(self, largest: float, bounds: Bounds) -> None:
-        """Refuse a radius that cannot have been meant.
-
-        Args:
-            largest: The largest radius that was asked for.
-            bounds: The range `(low, high)` of valid values, or None.
-        """
+        """Refuse a `largest` radius that cannot have been meant for inputs within `bounds`."""
 
     def __repr__(self) -> str:
         return self.name
 
 
-class Linf(Norm):
+class LinfNorm(Norm):
     """The largest change of any value."""
 
     name = "Linf"
@@ -212,7 +130,7 @@ class Linf(Norm):
             )
 
 
-class L2(Norm):
+class L2Norm(Norm):
     """The Euclidean length of the change."""
 
     name = "L2"
@@ -227,7 +145,7 @@ class L2(Norm):
         return gradient / along(self.size(gradient).clamp_min(_TINY), gradient)
 
 
-class SNR(L2):
+class SNR(L2Norm):
     """A budget as a signal-to-noise ratio: an L2 ball whose radius is a fraction of each clip's own L2 norm.
 
     That fraction is the eps, 10^(-dB / 20), so that it grows with the perturbation and is 0 for none.
@@ -260,7 +178,7 @@ class SNR(L2):
             )
 
 
-class L1(Norm):
+class L1Norm(Norm):
     """The sum of all changes. Projection and steepest point are those of l1-APGD (Croce and Hein, 2021)."""
 
     name = "L1"
@@ -279,14 +197,14 @@ class L1(Norm):
     def project(self, x: Tensor, candidate: Tensor, eps: Tensor, bounds: Bounds) -> Tensor:
         """The nearest allowed point: every change shrinks by the same amount, and is then clipped."""
         clipped = clip(candidate, bounds)
-        wish, room = (candidate - x).flatten(1).abs(), (clipped - x).flatten(1).abs()
-        # As the amount falls, each value starts to move at `wish`, and meets its bound at `wish - room`.
-        marks, order = torch.cat([wish, wish - room], 1).sort(dim=1, descending=True)
-        moving = torch.where(order < wish.shape[1], 1, -1).cumsum(1)[:, :-1]
+        wanted, room = (candidate - x).flatten(1).abs(), (clipped - x).flatten(1).abs()
+        # As the amount falls, each value starts to move at `wanted`, and meets its bound at `wanted - room`.
+        marks, order = torch.cat([wanted, wanted - room], 1).sort(dim=1, descending=True)
+        moving = torch.where(order < wanted.shape[1], 1, -1).cumsum(1)[:, :-1]
         spent = torch.nn.functional.pad((moving * -marks.diff(dim=1)).cumsum(1), (1, 0))
         last = (spent[:, :-1] <= eps[:, None]).sum(1, keepdim=True).clamp_min(1) - 1
         amount = marks.gather(1, last) - (eps[:, None] - spent.gather(1, last)) / moving.gather(1, last).clamp_min(1)
-        change = (wish - amount).clamp_min(0).minimum(room)
+        change = (wanted - amount).clamp_min(0).minimum(room)
         # The amount's rounding error counts once for every value that moves.
         change = change * (eps / change.sum(1).clamp_min(_TINY)).clamp_max(1)[:, None]
         shrunk = clip(x + change.reshape(x.shape).copysign(candidate - x), bounds)
@@ -306,7 +224,7 @@ class L1(Norm):
         return laplace * along(radius / self.size(laplace), x)
 
 
-class L0(Norm):
+class L0Norm(Norm):
     """How many pixels of an image `[B, C, H, W]` change, in any channel and by any amount; in other rows, values.
 
     With `single_values`, named "L0-values", each channel of a pixel counts.
@@ -336,8 +254,8 @@ class L0(Norm):
     def project(self, x: Tensor, candidate: Tensor, eps: Tensor, bounds: Bounds) -> Tensor:
         """The nearest allowed point: it keeps the pixels whose clipped change brings it closest."""
         clipped = clip(candidate, bounds)
-        change, wish = self.pixels(clipped - x), self.pixels(candidate - x)
-        gain = (change * (2 * wish - change)).sum(1).masked_fill((change == 0).all(1), -torch.inf)
+        change, wanted = self.pixels(clipped - x), self.pixels(candidate - x)
+        gain = (change * (2 * wanted - change)).sum(1).masked_fill((change == 0).all(1), -torch.inf)
         return torch.where(self._top(gain, eps, x), clipped, x)
 
     def steepest_point(self, x: Tensor, gradient: Tensor, eps: Tensor, bounds: Bounds) -> Tensor:
@@ -370,7 +288,7 @@ class L0(Norm):
         )
 
 
-NORMS: dict[str, Norm] = {norm.name: norm for norm in (Linf(), L2(), L1(), L0(), L0(single_values=True))}
+NORMS = {norm.name: norm for norm in (LinfNorm(), L2Norm(), L1Norm(), L0Norm(), L0Norm(single_values=True))}
 
 
 def as_norm(norm: str | Norm) -> Norm:

@@ -1,7 +1,7 @@
-"""What an attacker may do to a row."""
+"""What an attacker may do to a sample."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torchstress.core.errors import InputError
 from torchstress.core.rows import piecewise, scaled
 from torchstress.threats.norms import NORMS, Norm, as_norm, clip
 
-__all__ = ["Threat"]
-
+UNSTATED_BOUNDS = (0.0, 1.0)
+"""The default, which is told from the same numbers given by the caller by its identity."""
 _JUMP = 16.0
 """In widths of the box: a pixel that is worth changing is best changed all the way."""
 STEP_SLACK = 1e-9
@@ -22,27 +22,44 @@ STEP_SLACK = 1e-9
 
 @dataclass(frozen=True)
 class Threat:
-    """A threat model: a norm ball intersected with the bounds of valid inputs.
+    """A threat model: the parameters that an attacker may choose, and the input that `apply` makes of them.
+
+    As it stands it is a norm ball within the bounds. Its parameters are the perturbation, held as `x + delta`, so that
+    no rounding comes between a search and the model. In every method `x` holds the clean samples `[B, ...]`, and `eps`
+    their radii `[B]`.
 
     Args:
         norm: A name or a `Norm`. Afterwards the attribute holds the name.
-        bounds: The range `(low, high)` of valid values, or None.
+        bounds: The range `(low, high)` of valid inputs, or None for no limit. Left out, it is [0, 1], except for
+            sound, for a table with values outside that, and for a relative norm such as `SNR`.
+        eps: The radius in input units. By default the norm's usual one.
+        constraints: For tables: `Constraints`, the rules per feature and the units of eps.
         ball: The `Norm`. It is set from `norm`.
+        bounds_stated: Whether `bounds` was given. It is set from that.
     """
 
     norm: Any = "Linf"
-    bounds: tuple[float, float] | None = (0.0, 1.0)
-    ball: Norm = field(default=NORMS["Linf"], kw_only=True, repr=False, compare=False)
+    bounds: tuple[float, float] | None = UNSTATED_BOUNDS
+    _: KW_ONLY
+    eps: float | None = None
+    constraints: Any = field(default=None, hash=False)
+    ball: Norm = field(default=NORMS["Linf"], repr=False, compare=False)
+    bounds_stated: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.norm != self.ball.name:  # a copy brings its ball along, which may be the user's own
             object.__setattr__(self, "ball", as_norm(self.norm))
         object.__setattr__(self, "norm", self.ball.name)
-        if self.bounds is not None:
-            low, high = self.bounds
-            if not low < high:
-                raise InputError(f"bounds is {self.bounds}. Give (low, high) with low < high, or None.")
-            object.__setattr__(self, "bounds", (float(low), float(high)))
+        if self.bounds is UNSTATED_BOUNDS and not self.is_relative:
+            return
+        object.__setattr__(self, "bounds_stated", True)
+        if self.bounds is None or self.bounds is UNSTATED_BOUNDS:
+            object.__setattr__(self, "bounds", None)
+            return
+        low, high = self.bounds
+        if not low < high:
+            raise InputError(f"bounds is {self.bounds}. Give (low, high) with low < high, or None.")
+        object.__setattr__(self, "bounds", (float(low), float(high)))
 
     @property
     def is_relative(self) -> bool:
@@ -54,142 +71,41 @@ class Threat:
         """The same threat model with eps in input units, where the norm is relative to each sample."""
         return replace(self, norm=self.ball.absolute) if self.is_relative else self
 
-    def check_eps(self, eps: Tensor) -> None:
-        """Refuse radii that are negative, not finite or wider than the bounds. This waits for the device.
-
-        Args:
-            eps: Radii `[B]`.
-        """
-        radii = sorted((checks.as_number(radius, "eps") for radius in set(eps.flatten().tolist())), reverse=True)
-        self.ball.check_eps(radii[0], self.bounds)
-        if uneven := next((radius for radius in radii if radius % 1 and self.ball.round_eps(radius) != radius), None):
-            raise InputError(f"eps is {uneven:g}, but {self.norm} counts what may change. Give a whole number.")
-
-    def check_rows(self, x: Tensor) -> None:
-        """Refuse samples from which no allowed point can be reached.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-        """
-
-    def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the limits that hold whatever eps is.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-
-        Returns:
-            The lowest and the highest value `[B, ...]` of each entry.
-        """
-        low, high = self.bounds or (-torch.inf, torch.inf)
-        return x.new_full((), low).expand_as(x), x.new_full((), high).expand_as(x)
-
-    def units(self, x: Tensor) -> Tensor:
-        """Give the change in each feature that has size 1.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-
-        Returns:
-            A tensor that broadcasts against `x`.
-        """
-        return x.new_ones(())
-
-    def movable(self, x: Tensor) -> Tensor:
-        """Say which features may change at all.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-
-        Returns:
-            A mask in the shape of one sample.
-        """
-        return x.new_ones(x.shape[1:], dtype=torch.bool)
-
-    def integers(self, x: Tensor) -> Tensor:
-        """Say which features take only whole values.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-
-        Returns:
-            A mask that broadcasts against `x`.
-        """
-        return x.new_zeros((), dtype=torch.bool)
-
-    def size(self, delta: Tensor) -> Tensor:
-        """Measure perturbations.
-
-        Args:
-            delta: Perturbations `[B, ...]`.
-
-        Returns:
-            The norm `[B]` of each.
-        """
-        return self.ball.size(delta)
-
-    def clip(self, candidate: Tensor) -> Tensor:
-        """Clip to the bounds.
-
-        Args:
-            candidate: Perturbed samples `[B, ...]`.
-
-        Returns:
-            The clipped samples.
-        """
-        return clip(candidate, self.bounds)
+    def apply(self, x: Tensor, parameters: Tensor) -> Tensor:
+        """The inputs `[B, ...]` that the model sees for `x` under allowed `parameters`."""
+        return parameters
 
     def project(self, x: Tensor, candidate: Tensor, eps: Tensor) -> Tensor:
-        """Move each candidate into the threat model.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-            candidate: Perturbed samples `[B, ...]`.
-            eps: Radii `[B]`.
-
-        Returns:
-            Allowed points `[B, ...]`. One that was allowed already is unchanged.
-        """
+        """The parameters nearest to `candidate` that are allowed for `x` within `eps`. Allowed ones stay unchanged."""
         if self.ball.is_sparse:  # sorting holds up to 20 times the rows
             return piecewise(lambda x, point, eps: self.ball.project(x, point, eps, self.bounds), x, candidate, eps)
         return self.ball.project(x, candidate, eps, self.bounds)
 
+    def random_point(self, x: Tensor, eps: Tensor, key: Tensor) -> Tensor:
+        """A draw within `eps` of `x` (uniform in Linf, L2 and L1, then clipped), decided by the integer `key` `[B]`."""
+        return piecewise(lambda x, eps, key: self.ball.random_point(x, eps, key, self.bounds), x, eps, key)
+
+    def size(self, delta: Tensor) -> Tensor:
+        """The norm `[B]` of each change `delta` `[B, ...]` to an input."""
+        return self.ball.size(delta)
+
     def contains(self, x: Tensor, candidate: Tensor, eps: Tensor) -> Tensor:
-        """Test whether each candidate is allowed, up to float32 rounding.
-
-        Args:
-            x: Clean samples `[B, ...]`.
-            candidate: Perturbed samples `[B, ...]`.
-            eps: Radii `[B]`.
-
-        Returns:
-            Bool `[B]`.
-        """
+        """Bool `[B]`: whether `candidate` is allowed for `x` within `eps`, up to float32 rounding."""
         inside = self.size(candidate - x) <= eps * (1 + 1e-5) + 1e-6
         return inside & (self.clip(candidate) == candidate).flatten(1).all(1)
 
+    def clip(self, candidate: Tensor) -> Tensor:
+        """`candidate` `[B, ...]` within the bounds."""
+        return clip(candidate, self.bounds)
+
     def direction(self, gradient: Tensor) -> Tensor:
-        """Find the steepest step of size 1.
-
-        Args:
-            gradient: The gradient `[B, ...]` of the loss in the input.
-
-        Returns:
-            The steps `[B, ...]`.
-        """
+        """The steepest steps `[B, ...]` of size 1 for the loss's `gradient`."""
         return self.ball.direction(gradient)
 
     def stride(self, gradient: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Give a step that is to be projected.
+        """A step of nominal `length` `[B]` along `gradient`, to be projected: its direction, and the factor for it.
 
         In a sparse norm the steepest step moves a single value, and a search would need hundreds of them.
-
-        Args:
-            gradient: The gradient `[B, ...]` of the loss in the input.
-            length: The step's nominal length `[B]`.
-
-        Returns:
-            A direction `[B, ...]`, and the factor `[B]` for it.
         """
         if not self.ball.is_sparse:
             return self.direction(gradient), length
@@ -199,15 +115,70 @@ class Threat:
             return direction, torch.full_like(length, _JUMP * (width if math.isfinite(width) else 1.0))
         return direction, length.clamp_max(width)
 
-    def random_point(self, x: Tensor, eps: Tensor, key: Tensor) -> Tensor:
-        """Draw from the ball (uniformly, in Linf, L2 and L1), then clip.
+    def usable_gradient(self, gradient: Tensor, x: Tensor, point: Tensor) -> Tensor:
+        """The finite entries of `gradient` that a step from `point` can follow.
 
-        Args:
-            x: Clean samples `[B, ...]`.
-            eps: Radii `[B]`.
-            key: Integer keys `[B]`, which decide the draw.
-
-        Returns:
-            Allowed points `[B, ...]`.
+        In a sparse norm `x` decides: a value that was moved to its bound needs its gradient to stay in the support.
         """
-        return piecewise(lambda x, eps, key: self.ball.random_point(x, eps, key, self.bounds), x, eps, key)
+        point = x if self.ball.is_sparse else point
+        return self.ball.free_gradient(gradient.nan_to_num(0.0, 0.0, 0.0), point, self.bounds)
+
+    def steepest_point(self, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+        """Where a linear function with this `gradient` is highest, within `eps` of `x` and the bounds."""
+        return self.ball.steepest_point(x, gradient, eps, self.bounds)
+
+    def box(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest value `[B, ...]` that each entry of `x` may take, whatever eps is."""
+        low, high = self.bounds or (-torch.inf, torch.inf)
+        return x.new_full((), low).expand_as(x), x.new_full((), high).expand_as(x)
+
+    def units(self, x: Tensor) -> Tensor:
+        """The change in each feature that has size 1. It broadcasts against `x`."""
+        return x.new_ones(())
+
+    def movable(self, x: Tensor) -> Tensor:
+        """A mask of the features that may change at all, in the shape of one sample of `x`."""
+        return x.new_ones(x.shape[1:], dtype=torch.bool)
+
+    def integers(self, x: Tensor) -> Tensor:
+        """A mask of the features that take only whole values. It broadcasts against `x`."""
+        return x.new_zeros((), dtype=torch.bool)
+
+    def check_eps(self, eps: Tensor) -> None:
+        """Refuse any of `eps` that is negative, not finite or wider than the bounds. This waits for the device."""
+        radii = sorted((checks.as_number(radius, "eps") for radius in set(eps.flatten().tolist())), reverse=True)
+        self.ball.check_eps(radii[0], self.bounds)
+        if uneven := next((radius for radius in radii if radius % 1 and self.ball.round_eps(radius) != radius), None):
+            raise InputError(f"eps is {uneven:g}, but {self.norm} counts what may change. Give a whole number.")
+
+    def check_rows(self, x: Tensor, eps: Tensor) -> None:
+        """Refuse `x` that is not allowed itself: clipping it would be a perturbation that `eps` does not count."""
+        if self.bounds is None:
+            return
+        (low, high), (least, most) = self.bounds, checks.extremes(x)
+        if (least < low or most > high) and ((self.size(self.clip(x) - x) > 0.01 * eps + 1e-6) & (eps > 0)).any():
+            raise InputError(
+                f"A transform takes the inputs to [{least:.4g}, {most:.4g}], outside the attack's bounds "
+                f"{[low, high]}, so clipping them would pass for a success. Give it wider bounds or bounds=None, or "
+                "clip in the transform."
+            )
+
+
+def Linf(eps: float | None = None, **options: Any) -> Threat:
+    """No value changes by more than `eps`, by default 8/255. `options` are `bounds` and `constraints`."""
+    return Threat("Linf", eps=eps, **options)
+
+
+def L2(eps: float | None = None, **options: Any) -> Threat:
+    """The change has a Euclidean length up to `eps`, by default 0.5. `options` are `bounds` and `constraints`."""
+    return Threat("L2", eps=eps, **options)
+
+
+def L1(eps: float | None = None, **options: Any) -> Threat:
+    """The changes sum to at most `eps`, by default 12. `options` are `bounds` and `constraints`."""
+    return Threat("L1", eps=eps, **options)
+
+
+def L0(eps: float | None = None, **options: Any) -> Threat:
+    """Up to `eps` pixels change, by default 10, each by any amount. `options` are `bounds` and `constraints`."""
+    return Threat("L0", eps=eps, **options)

@@ -20,15 +20,15 @@ def case(shape, norm, slack):
         return torch.stack([score, torch.zeros_like(score)], 1)
 
     eps = slack * model(x)[:, 0].abs() / weight.norm(p=1 if norm == "Linf" else 2)
-    return Engine(model), Problem(x, model(x).argmax(1), eps, keys.content_key(x), model(x)), Threat(norm, None)
+    return Engine(model), Problem(x, model(x).argmax(1), eps, keys.content_key(x), model(x), threat=Threat(norm, None))
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 @pytest.mark.parametrize("shape", [(1,), (20,), (4, 6), (3, 4, 7), (2, 2, 3, 3)])
 def test_crosses_a_boundary_within_reach_and_stops_there(shape, norm):
-    engine, problem, threat = case(shape, norm, 1.6)
-    found = square_search(engine, problem, threat, 400)
-    assert threat.contains(problem.x, found, problem.eps).all()
+    engine, problem = case(shape, norm, 1.6)
+    found = square_search(engine, problem, 400)
+    assert problem.threat.contains(problem.x, found, problem.eps).all()
     assert (engine.model(found).argmax(1) != problem.y).all()
     assert engine.passes.forward < 400 * len(problem)
     assert engine.passes.backward == 0
@@ -36,17 +36,17 @@ def test_crosses_a_boundary_within_reach_and_stops_there(shape, norm):
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 def test_keeps_to_its_queries_and_ignores_the_other_rows(norm):
-    engine, problem, threat = case((3, 4, 7), norm, 0.9)
-    found = square_search(engine, problem, threat, 70)
+    engine, problem = case((3, 4, 7), norm, 0.9)
+    found = square_search(engine, problem, 70)
     assert engine.passes.forward == 70 * len(problem)
     some = torch.tensor([7, 2])
-    torch.testing.assert_close(square_search(engine, problem.take(some), threat, 70), found[some])
+    torch.testing.assert_close(square_search(engine, problem.take(some), 70), found[some])
 
 
 def test_reports_the_margin_of_its_best_point_and_leaves_the_start_alone():
-    engine, problem, threat = case((3, 4, 7), "Linf", 2)
-    start = stripes(problem, threat)
-    found = search_windows(engine, problem, threat, start, 30, (0.1, 0.1))
+    engine, problem = case((3, 4, 7), "Linf", 2)
+    start = stripes(problem)
+    found = search_windows(engine, problem, start, 30, (0.1, 0.1))
     torch.testing.assert_close(found.margin, margin(engine.model(found.best), problem.y))
     assert torch.equal(found.solved, found.margin > 0)
-    assert torch.equal(start, stripes(problem, threat))
+    assert torch.equal(start, stripes(problem))

@@ -58,7 +58,7 @@ def test_distances_are_the_closed_forms_and_each_has_its_example(norm):
     assert (out.distance >= exact * (1 - 1e-9)).all()
     assert (out.distance <= 1.01 * exact).sum() >= len(x) - 1
     assert (model(out.nearest).argmax(1) != y).all()
-    torch.testing.assert_close(ts.attacks.Threat(norm).size(out.nearest - x), out.distance)
+    torch.testing.assert_close(ts.threats.Threat(norm).size(out.nearest - x), out.distance)
     assert torch.equal(out.robust, out.distance > MinNorm(norm=norm).eps)
 
 

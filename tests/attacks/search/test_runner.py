@@ -157,7 +157,7 @@ def test_queries_that_are_tried_ahead_end_where_those_in_turn_do(norm, eps):
             problem = Problem(x, y, radius, torch.arange(3), engine.outputs(x), threat=threat)
             start = PGD(eps, norm=norm, early_stop=False).run(engine, x, y).x_adv
             calls.sizes.clear()
-            found.append((vars(search_windows(engine, problem, threat, start, 200, (0.1, 0.01))), list(calls.sizes)))
+            found.append((vars(search_windows(engine, problem, start, 200, (0.1, 0.01))), list(calls.sizes)))
     (expected, in_turn), (out, ahead) = found
     torch.testing.assert_close(out, expected)
     assert len(ahead) < len(in_turn) / 2
@@ -174,7 +174,7 @@ def test_steps_refills_and_choices_stay_on_the_device(norm):
         )
         queue = Queue(engine, Trajectories(problem, SCHEDULES[norm], 1.0))
         state = {"row": rows, "key": rows, "step": rows, "left": rows + 9, "point": x, "margin": problem.eps}
-        windows = Runner(engine, Windows(problem, Threat(norm), 20, (0.4, 0.1)), state, 6)
+        windows = Runner(engine, Windows(problem, 20, (0.4, 0.1)), state, 6)
         windows.planner._ahead, runner = 2, queue._runner
         with card.no_host_traffic():
             runner.add(queue._begin(*queue._choose(), 4, 0))

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from torchstress.attacks.blackbox.oracle import Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack, approach, find_start
-from torchstress.threats.threat import STEP_SLACK
 
 _ADAPTATION = 1.5
 
@@ -17,11 +16,10 @@ class Boundary(QueryAttack):
     only the first step, which tunes its size; the others tune the second.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         max_queries: How often the model may see each sample, the clean pass and the re-check included.
         minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
     """
 
     name = "boundary"
@@ -41,7 +39,7 @@ class Boundary(QueryAttack):
                 noise = _in_whole_steps(noise, oracle.step, (draws * 2048).frac_())
             shrink = torch.cat([torch.ones_like(radius), 1 - inward[rows, None]], 1).repeat_interleave(half, 1)
             proposals = oracle.retract(oracle.confine(rows, here + noise), radius * shrink)
-            answers = oracle.ask(rows, proposals, STEP_SLACK if oracle.norm.is_box else 0.5)
+            answers = oracle.ask(rows, proposals, oracle.rounding)
             size, which = answers.size.where(answers.hit, torch.inf).min(1)
             accepted = size <= radius[:, 0] * (1 + 1e-6)
             moves[rows] = pick(answers.moves, which).where(accepted[:, None], here[:, 0])

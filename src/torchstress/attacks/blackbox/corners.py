@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstress.attacks.base import Eps
 from torchstress.attacks.blackbox import local_search
 from torchstress.attacks.blackbox.oracle import TINY, Answers, Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack, try_examples
@@ -53,9 +54,7 @@ class Corners(QueryAttack):
     name = "corners"
     norms = ("Linf", "L2", "L1", "L0", "L0-values")
 
-    def __init__(
-        self, eps: float | Tensor | None = None, *, scores: bool = True, levels: Sequence[float] = (), **options: Any
-    ) -> None:
+    def __init__(self, eps: Eps = None, *, scores: bool = True, levels: Sequence[float] = (), **options: Any) -> None:
         super().__init__(eps, **options)
         self.levels = [as_number(level, "levels") for level in levels]
         self.needs, self.needs_start = "scores" if scores else "labels", not scores

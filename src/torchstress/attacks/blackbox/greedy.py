@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstress.attacks.base import Eps
 from torchstress.attacks.blackbox.oracle import TINY, Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack
 
@@ -30,7 +31,7 @@ class Greedy(QueryAttack):
 
     name = "greedy"
 
-    def __init__(self, eps: float | Tensor | None = None, *, scores: bool = False, **options: Any) -> None:
+    def __init__(self, eps: Eps = None, *, scores: bool = False, **options: Any) -> None:
         super().__init__(eps, **options)
         self.needs, self.needs_start = "scores" if scores else "labels", not scores
 

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from torchstress.attacks.blackbox.oracle import TINY, Oracle, pick
 from torchstress.attacks.blackbox.query import QueryAttack, approach, find_start
-from torchstress.threats.threat import STEP_SLACK
 
 # Probe sizes, as shares of the distance. Wide probes see past the flat steps of trees; narrow ones follow a curve.
 _PROBES = (0.6, 0.25, 0.6, 0.08)
@@ -21,11 +20,10 @@ class HopSkipJump(QueryAttack):
     Unlike the paper's, each line search asks for several points in one call, and estimates are pooled over rounds.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         max_queries: How often the model may see each sample, the clean pass and the re-check included.
         minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
     """
 
     name = "hopskipjump"
@@ -75,7 +73,7 @@ def _jump(oracle: Oracle, rows: Tensor, here: Tensor, normals: Tensor, turn: int
         nearer.append(start * (rank < moved * here.new_tensor(_KEPT)[:, None]))
     hops = here.new_tensor([1.0, 0.4, 0.1])[:, None] / (turn + 1) ** 0.5
     across = start + radius[..., None] * hops * directions[:, -1:]
-    answers = oracle.ask(rows, torch.cat([*nearer, across], 1), STEP_SLACK if oracle.norm.is_box else 0.5)
+    answers = oracle.ask(rows, torch.cat([*nearer, across], 1), oracle.rounding)
     cost = answers.size.clone()
     cost[:, -len(hops) :] = radius * (2 + torch.arange(len(hops), device=here.device))
     useful = answers.hit & ((cost < 0.99 * radius) | (cost >= 2 * radius))

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchstress.attacks.problem import Problem
 from torchstress.core import keys
 from torchstress.runtime.engine import Engine
-from torchstress.tabular.encoding import MISSING
 from torchstress.tasks.classification import Classification
+from torchstress.threats.features import MISSING
 from torchstress.threats.threat import STEP_SLACK
 
 TINY = 1e-30
@@ -46,6 +46,8 @@ class Oracle:
         self._unit = self._movable(threat.units(x).expand_as(x))[0]
         self._whole = self._movable(threat.integers(x).expand_as(x))[0]
         self.has_whole = bool(self._whole.any())
+        self.rounding = STEP_SLACK if self.norm.is_box else 0.5
+        """For `ask`, on a move at the ball's edge. In a box, rounding any one feature up would leave the ball."""
         self.step = self._whole / self._unit
         """The smallest move in each feature."""
         self.low, self.high = (self._low - self._x) / self._unit, (self._high - self._x) / self._unit

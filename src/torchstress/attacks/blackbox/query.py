@@ -1,14 +1,12 @@
 """What the attacks that only query the model share: a hard budget, a start, and a verdict for every row."""
 
 import math
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from torchstress.attacks.base import Attack
+from torchstress.attacks.base import Attack, Eps
 from torchstress.attacks.blackbox.oracle import Oracle, pick
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.result import NAN, NO_START, AttackResult
@@ -17,6 +15,7 @@ from torchstress.core.findings import Finding
 from torchstress.core.rows import choose
 from torchstress.runtime.engine import Engine
 from torchstress.tabular.model import TableModel
+from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**26
@@ -52,12 +51,11 @@ class QueryAttack(Attack):
     Samples affect one another in one case only: where random draws find no start, samples of another class are tried.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         max_queries: How often the model may see each sample, the clean pass and the re-check included.
         minimize: Spend the whole budget on a smaller perturbation. By default a sample stops at its first success
             within eps.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
     """
 
     needs: Literal["gradients", "scores", "labels", "trees"] = "labels"
@@ -69,23 +67,18 @@ class QueryAttack(Attack):
     queries_per_row = 1
     """What one call of the model costs. An estimator takes two where both its scores and its decision are asked for."""
 
-    def __init__(
-        self, eps: float | Tensor | None = None, *, max_queries: int = 5000, minimize: bool = False, **options: Any
-    ) -> None:
+    def __init__(self, eps: Eps = None, *, max_queries: int = 5000, minimize: bool = False, **options: Any) -> None:
         super().__init__(eps, **options)
         self.max_queries = as_count(max_queries, "max_queries", 10)
         self.minimize = minimize
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
         return self.max_queries * (1.0 if self.minimize else 0.1 + 0.9 * survival), 0.0
 
     def explore(self, oracle: Oracle, batch: int, examples: tuple[Tensor, Tensor]) -> None:
-        """Spend the oracle's budget.
+        """Spend the budget of `oracle`, at about `batch` queries per sample and round.
 
-        Args:
-            oracle: Answers queries, counts them and keeps each sample's best point.
-            batch: About how many queries to make per sample and round.
-            examples: Other samples and the model's answers on them, to start from.
+        `examples` are other samples and the model's answers on them, to start from.
         """
         raise NotImplementedError
 
@@ -99,8 +92,6 @@ class QueryAttack(Attack):
         batch = max(8, min(2 * math.isqrt(budget), _CPU_ELEMENTS // width))
         group = max(1, elements // (max(batch, 32) * width))
         parts, examples = [], problem.examples or (problem.x, problem.logits)
-        if self.examples is not None:
-            examples = self.examples[0], one_hot(self.examples[1], problem.logits.shape[1]).to(problem.logits)
         for first in range(0, len(problem), group):
             rows = problem.take(slice(first, first + group))
             oracle = Oracle(engine, rows, budget, minimize=self.minimize)
@@ -112,7 +103,7 @@ class QueryAttack(Attack):
         found["queries"] = (sent + 1) * cost
         return Search(choose(saw_nan & ~solved, problem.x, nearest), rows=found)
 
-    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> AttackResult:
+    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> None:
         broken, unbroken = ~result.robust, result.robust
         queries = 1 + (result.clean_correct & (problem.eps > 0) & (problem.start is not None)).long()
         failure, nearest = torch.zeros_like(queries), problem.x.clone()
@@ -128,15 +119,9 @@ class QueryAttack(Attack):
                 evidence = f"{count} successes did not hold when asked again, and count as robust."
                 mend = "If the model is random, make it deterministic or average its outputs."
                 findings.append(Finding("unstable-answers", evidence, mend))
-        return replace(
-            result,
-            robust=unbroken & (failure == 0),
-            queries=queries,
-            failure=failure,
-            nearest=choose(broken, result.x_adv, nearest),
-            distance=result.size.where(broken, distance),
-            findings=(*findings, *failure_findings(failure)),
-        )
+        result.robust, result.queries, result.failure = unbroken & (failure == 0), queries, failure
+        result.nearest, result.distance = choose(broken, result.x_adv, nearest), result.size.where(broken, distance)
+        result.findings = (*findings, *failure_findings(failure))
 
 
 def find_start(oracle: Oracle, batch: int, examples: tuple[Tensor, Tensor]) -> None:

@@ -11,7 +11,6 @@ from torchstress.attacks.search.step import Method, State
 from torchstress.core import keys
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
-from torchstress.threats.threat import Threat
 
 _WINDOWS = (0.4, 0.01)
 _DRAWS = 2**14
@@ -26,14 +25,14 @@ class Squares:
     solved: Tensor
 
 
-def square_search(engine: Engine, problem: Problem, threat: Threat, queries: int) -> Tensor:
+def square_search(engine: Engine, problem: Problem, queries: int) -> Tensor:
     """A candidate for each row, from at most `queries` forward passes of it and no gradient."""
-    return search_windows(engine, problem, threat, stripes(problem, threat), queries - 1, _WINDOWS).best
+    return search_windows(engine, problem, stripes(problem), queries - 1, _WINDOWS).best
 
 
-def stripes(problem: Problem, threat: Threat) -> Tensor:
+def stripes(problem: Problem) -> Tensor:
     """Random vertical stripes at the edge of the ball, to which convolutions are sensitive; or random pixels."""
-    if threat.ball.is_sparse:
+    if (threat := problem.threat).ball.is_sparse:
         return threat.random_point(problem.x, problem.eps, keys.fold(problem.key, "stripes"))
     x = _as_planes(problem.x)
     signs = _signs(keys.uniform(keys.fold(problem.key, "stripes"), (x.shape[1], 1, x.shape[3])))
@@ -47,13 +46,13 @@ class Windows(Method):
     takes_gradients = False
     looks_ahead = True
 
-    def __init__(self, problem: Problem, threat: Threat, queries: int, fractions: tuple[float, float]) -> None:
-        self.problem, self.task, self.threat = problem, problem.task, threat
+    def __init__(self, problem: Problem, queries: int, fractions: tuple[float, float]) -> None:
+        self.problem, self.task, self.threat = problem, problem.task, problem.threat
         channels, height, width = _as_planes(problem.x).shape[1:]
         device, (first, last) = problem.x.device, fractions
         progress = torch.arange(-1, queries + 1, device=device) / max(1, queries - 1)
         area = height * width * first * (last / first) ** progress
-        area = torch.ones_like(area) if threat.ball.is_sparse else area
+        area = torch.ones_like(area) if self.threat.ball.is_sparse else area
         tall = area.sqrt().maximum(area / width).round().clamp(1, height)
         self._sides = torch.stack([tall, (area / tall).round().clamp(1, width)], 1) * (progress >= 0)[:, None]
         # Each sample reads the same table of draws from a place of its own, which is cheaper than hashing on each step.
@@ -100,7 +99,7 @@ class Windows(Method):
 
 
 def search_windows(
-    engine: Engine, problem: Problem, threat: Threat, start: Tensor, queries: int, fractions: tuple[float, float]
+    engine: Engine, problem: Problem, start: Tensor, queries: int, fractions: tuple[float, float]
 ) -> Squares:
     """Score `start`, then try `queries` windows whose area shrinks geometrically between two `fractions` of a row."""
     state = {
@@ -109,7 +108,7 @@ def search_windows(
         "point": start,
         "margin": problem.logits.new_full((len(problem),), -torch.inf),
     }
-    state = run(engine, Windows(problem, threat, queries, fractions), state, queries + 1)
+    state = run(engine, Windows(problem, queries, fractions), state, queries + 1)
     return Squares(state["point"], state["margin"], state["done"])
 
 

@@ -20,11 +20,10 @@ class ZOO(QueryAttack):
     A line search takes the place of the paper's Adam step, and a projection that of its distance penalty.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         max_queries: How often the model may see each sample, the clean pass and the re-check included.
         minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`: `norm`, `seed`, `bounds`, `batch_size`, `normalized_with`, `constraints` and
-            `classes`.
+        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
     """
 
     name = "zoo"

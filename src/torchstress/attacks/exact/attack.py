@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchstress.attacks.base import Attack
+from torchstress.attacks.base import Attack, Eps
 from torchstress.attacks.exact import shortcuts
 from torchstress.attacks.exact.program import Program
-from torchstress.attacks.exact.region import Goal, Reach, Region
+from torchstress.attacks.exact.region import LeafMargin, Reach, Region
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.result import UNDECIDED, AttackResult
 from torchstress.core.checks import as_number
@@ -49,7 +49,7 @@ class Exact(Attack):
     tasks = (Classification,)
     independent_rows = True
 
-    def __init__(self, eps: float | Tensor | None = None, *, time_limit: float = 10.0, **options: Any) -> None:
+    def __init__(self, eps: Eps = None, *, time_limit: float = 10.0, **options: Any) -> None:
         super().__init__(eps, **options)
         self.time_limit = as_number(time_limit, "time_limit")
 
@@ -70,18 +70,13 @@ class Exact(Attack):
                 candidates[at] = point
         return Search(candidates, details={"decided_by": dict(steps)}, rows={"proven": proven})
 
-    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> AttackResult:
+    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> None:
         proven = result.robust.clone()
         if found:
             proven[rows] &= found["proven"]
         undecided = result.robust & ~proven
-        return replace(
-            result,
-            robust=proven,
-            failure=undecided * UNDECIDED,
-            findings=tuple(undecided_findings(undecided)),
-            is_estimate=bool(undecided.any()),
-        )
+        result.robust, result.failure = proven, undecided * UNDECIDED
+        result.findings, result.metadata["is_estimate"] = tuple(undecided_findings(undecided)), bool(undecided.any())
 
 
 def undecided_findings(undecided: Tensor) -> list[Finding]:
@@ -92,11 +87,11 @@ def undecided_findings(undecided: Tensor) -> list[Finding]:
 
 
 def _decide(
-    region: Region, goals: list[Goal], fools: Callable[[np.ndarray], Tensor | None], seconds: float
+    region: Region, goals: list[LeafMargin], fools: Callable[[np.ndarray], Tensor | None], seconds: float
 ) -> tuple[Tensor | None, str]:
     """An example or None, and the costliest step that it took."""
 
-    def searched(goal: Goal, start: np.ndarray | None = None) -> Tensor | None:
+    def searched(goal: LeafMargin, start: np.ndarray | None = None) -> Tensor | None:
         points = map(fools, shortcuts.search(region, goal, start))
         return next((point for point in points if point is not None), None)
 

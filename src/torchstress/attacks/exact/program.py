@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from torchstress.attacks.exact.region import Goal, Region
+from torchstress.attacks.exact.region import LeafMargin, Region
 
 _INFEASIBLE = 2
 
@@ -18,7 +18,7 @@ class Program:
     for each leaf that gains says that it is reached. The leaves behind a branch can be reached only if it holds.
     """
 
-    def __init__(self, region: Region, goal: Goal) -> None:
+    def __init__(self, region: Region, goal: LeafMargin) -> None:
         self._region, cells, wanted = region, region.cells, goal.gain > 0
         self._count = count = len(cells.value)
         self._leaves = int(wanted.sum())

@@ -28,7 +28,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Goal:
+class LeafMargin:
     """Another class can win only if the `gain` of the leaves reached sums to `need` or more."""
 
     gain: np.ndarray
@@ -50,7 +50,7 @@ class Region:
         self.leaves, self._last, self.tree = leaves[order], self._last[order], owners[order]
         self.first_leaf = np.searchsorted(self.tree, np.arange(len(trees.roots)))
 
-    def goals(self, label: int) -> list[Goal]:
+    def goals(self, label: int) -> list[LeafMargin]:
         """One for each other class that the trees' best leaves, taken one by one, let win. The likeliest first."""
         trees, values, found = self.trees, self.trees.value[self.leaves], []
         for rival in np.flatnonzero(np.arange(len(trees.base)) != label):
@@ -61,7 +61,7 @@ class Region:
                 if uneven.mean() < 0.5:
                     gain, need = gain + _VOTE_STEP * uneven, need + _VOTE_STEP
             worst = np.minimum.reduceat(gain, self.first_leaf)
-            goal = Goal(gain - worst[self.tree], need - worst.sum() - trees.rounding - _SOLVER_SLACK)
+            goal = LeafMargin(gain - worst[self.tree], need - worst.sum() - trees.rounding - _SOLVER_SLACK)
             if (room := np.maximum.reduceat(goal.gain, self.first_leaf).sum() - goal.need) >= 0:
                 found.append((room, goal))
         return [goal for _, goal in sorted(found, key=lambda pair: -pair[0])]

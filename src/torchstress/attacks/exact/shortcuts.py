@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchstress.attacks.exact.region import Cells, Goal, Region
+from torchstress.attacks.exact.region import Cells, LeafMargin, Region
 
 _SEARCH_STEPS, _BOUND_STEPS = 40, 300
 _PATIENCE = 30
 _BUDGET = 1 + 1e-12
 
 
-def search(region: Region, goal: Goal, start: np.ndarray | None = None) -> Iterator[np.ndarray]:
+def search(region: Region, goal: LeafMargin, start: np.ndarray | None = None) -> Iterator[np.ndarray]:
     """Cells that reach the goal, by mean-field annealing from the cells' chances `start`.
 
     Each feature draws its cell at random, and the chances climb the expected gain. Unlike a search that changes one
@@ -70,7 +70,7 @@ def _likeliest(cells: Cells, chances: np.ndarray) -> np.ndarray:
     return choice
 
 
-def is_out_of_reach(region: Region, goal: Goal) -> bool:
+def is_out_of_reach(region: Region, goal: LeafMargin) -> bool:
     """Whether a Lagrangian bound proves that no point reaches the goal.
 
     Each tree picks its best leaf, but pays a toll for every branch on the way; each feature picks the cell that

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.acceleration import PRECISIONS, accelerated
-from torchstress.attacks.base import Attack
+from torchstress.attacks.base import Attack, Eps
 from torchstress.attacks.fast.dense import DenseSchedule, search_pixels
-from torchstress.attacks.fast.masking import MaskingCheck, check_masking
+from torchstress.attacks.fast.masking import check_masking
 from torchstress.attacks.fast.queue import Queue
-from torchstress.attacks.fast.schedule import SCHEDULES
+from torchstress.attacks.fast.schedule import SCHEDULES, FastSchedule
 from torchstress.attacks.fast.state import SampleState
 from torchstress.attacks.fast.trajectories import Trajectories
 from torchstress.attacks.problem import Problem, Search
@@ -38,7 +38,7 @@ class Fast(Attack):
     at the strength of SEA (arXiv 2306.12941), with one short trajectory for each image.
 
     Args:
-        eps: The radius in input units: a number, or one per sample `[N]`. By default the norm's usual one.
+        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
         effort: Trades time for strength, from 0.1 to 100.
         precision: "float16" or "bfloat16" searches under autocast. A success counts only if the model as given
             confirms it.
@@ -57,13 +57,12 @@ class Fast(Attack):
     norms = tuple(SCHEDULES)
     tasks = (Classification, Segmentation)
     takes_goals = True
-    uses_start = True
     independent_rows = True
     copies = 9
 
     def __init__(
         self,
-        eps: float | Tensor | None = None,
+        eps: Eps = None,
         *,
         effort: float = 1.0,
         precision: str | None = None,
@@ -77,7 +76,11 @@ class Fast(Attack):
         if self.precision is not None and self.precision not in PRECISIONS:
             raise unknown("precision", self.precision, PRECISIONS)
         self.channels_last, self.compile = bool(channels_last), bool(compile)
-        self.schedule = SCHEDULES[self.threat.absolute.norm]
+
+    @property
+    def schedule(self) -> FastSchedule:
+        """The tuned constants for the attack's norm."""
+        return SCHEDULES[self.threat.absolute.norm]
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "schedule": self.schedule.describe()}
@@ -88,18 +91,14 @@ class Fast(Attack):
             raise InputError(f"fast attacks segmenters in Linf and L2, but not in {self.norm}. Use the attack 'pgd'.")
 
     def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
-        if not isinstance(task, Segmentation):
-            return self.expected_passes(survival)
-        return _DENSE.count(self.effort) + 3, _DENSE.count(self.effort)
-
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
         """For a model that does not mask its gradients; one that does takes about ten times as many."""
+        if isinstance(task, Segmentation):
+            return _DENSE.count(self.effort) + 3, _DENSE.count(self.effort)
         steps = 3 * (1 - survival) + self.schedule.steps_per_survivor * self.effort * survival
         return steps + 2 + 3 * self.effort * survival, steps
 
     def search(self, engine: Engine, problem: Problem) -> Search:
         quick = accelerated(engine, precision=self.precision, channels_last=self.channels_last, compiled=self.compile)
-        is_exact = quick is engine
         with ExitStack() as stack:
             if self.compile:
                 # A compiled backward pass gives the gradient of every weight that asks for one, wanted or not.
@@ -109,9 +108,15 @@ class Fast(Attack):
             if isinstance(problem.task, Segmentation):
                 engine.notes["dense_schedule"] = repr(_DENSE)
                 return search_pixels(quick, problem, _DENSE, self.effort)
-            samples, checks = self._all_stages(quick, problem, "first")
-        if not is_exact:
-            checks += self._confirm(engine, problem, samples)
+            queue = self._queue(quick, problem)
+            queue.run()
+            samples, checks = queue.samples, check_masking(queue, self.effort, "first")
+        del queue  # and its pool
+        if quick is not engine and len(rows := self._confirm(engine, problem, samples)):
+            queue = self._queue(engine, problem.take(rows))
+            queue.run()
+            checks += check_masking(queue, self.effort, "again")
+            samples.adopt(rows, queue.samples)
         left, size = ~samples.fooled, samples.gradient_size
         findings = gradient_findings(left & (size == 0), left & size.isinf())
         findings += [finding for check in checks for finding in check.findings()]
@@ -121,13 +126,8 @@ class Fast(Attack):
     def _queue(self, engine: Engine, problem: Problem) -> Queue:
         return Queue(engine, Trajectories(problem, self.schedule, math.sqrt(self.effort)))
 
-    def _all_stages(self, engine: Engine, problem: Problem, name: str) -> tuple[SampleState, list[MaskingCheck]]:
-        queue = self._queue(engine, problem)
-        queue.run()
-        return queue.samples, check_masking(queue, self.effort, name)
-
-    def _confirm(self, engine: Engine, problem: Problem, samples: SampleState) -> list[MaskingCheck]:
-        """Finish on the model as given what rounding may have decided, and search anew where it misled altogether."""
+    def _confirm(self, engine: Engine, problem: Problem, samples: SampleState) -> Tensor:
+        """Finish on the model as given what rounding may have decided. Gives the samples that it misled altogether."""
         fooled, size = samples.fooled, samples.gradient_size
         is_close = samples.relative_margins().amin(1) < self.schedule.close
         doubtful = (size == 0) | size.isinf()
@@ -137,8 +137,4 @@ class Fast(Attack):
             queue.climb(every, samples.best[rows], self.schedule.steps_after_queries)
             samples.adopt(rows, queue.samples)
             doubtful |= fooled & ~samples.fooled
-        if not len(rows := (doubtful & ~samples.fooled).nonzero()[:, 0]):
-            return []
-        again, checks = self._all_stages(engine, problem.take(rows), "again")
-        samples.adopt(rows, again)
-        return checks
+        return (doubtful & ~samples.fooled).nonzero()[:, 0]

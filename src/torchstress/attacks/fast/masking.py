@@ -1,6 +1,7 @@
 """The black-box stage of `fast`: a cheap check for masked gradients, which widens when it succeeds."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,10 @@ from torchstress.attacks.fast.queue import Queue
 from torchstress.attacks.fast.schedule import QueryRound
 from torchstress.core import keys
 from torchstress.core.findings import Finding
+
+_SPOT_CHECK_TAG = "lottery"  # seeds the draw, so another text would change verdicts
+_Queries = tuple[Tensor, float, str, bool]
+"""The samples to search, the queries for each at effort 1, a tag for the draws, and whether to start afresh."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class MaskingCheck:
 
 
 def check_masking(queue: Queue, effort: float, name: str) -> list[MaskingCheck]:
-    """Search without gradients on samples that are close, or whose gradients proved nothing, and on a few by lot.
+    """Search without gradients on samples that are close, or whose gradients proved nothing, and on a random few.
 
     Whether to widen is the one decision of `fast` that samples share: those of one condition, in whatever order.
     There is one `MaskingCheck` for each condition. `name` tells the checks of one search apart.
@@ -45,7 +50,7 @@ def check_masking(queue: Queue, effort: float, name: str) -> list[MaskingCheck]:
     samples, plan, problem, patience = queue.samples, queue.schedule, queue.problem, queue.patience
     left, relative, white_box = ~samples.fooled, samples.relative_margins().amin(1), samples.margin.clone()
     suspect = relative.isinf() | samples.gradient_size.isinf() | (samples.roughness > samples.gains().amax(1))
-    drawn = keys.uniform(keys.fold(problem.key, "lottery")) < plan.lottery * effort
+    drawn = keys.uniform(keys.fold(problem.key, _SPOT_CHECK_TAG)) < plan.spot_checks * effort
     checked = left & ((relative < plan.close * patience) | suspect | drawn)
     group = torch.zeros_like(problem.key) if problem.group is None else problem.group.unique(return_inverse=True)[1]
 
@@ -55,37 +60,35 @@ def check_masking(queue: Queue, effort: float, name: str) -> list[MaskingCheck]:
     def clear_wins() -> Tensor:
         return left & samples.fooled & (relative > plan.clear_win)
 
-    def deepen(among: Tensor, stage: QueryRound, tag: str) -> None:
-        hopeful = -samples.margin < stage.reach * patience * (samples.margin - white_box)
+    def deeper(among: Tensor, stage: QueryRound, tag: str) -> _Queries:
+        in_reach = -samples.margin < stage.reach * patience * (samples.margin - white_box)
         if stage is plan.query_rounds[1]:  # where nothing has moved the margin at all, only chance is left
-            hopeful |= samples.relative_margins().isinf().all(1)
-        _search(queue, among & hopeful, stage.queries * effort, f"{tag} {stage}", afresh=stage.afresh)
+            in_reach |= samples.relative_margins().isinf().all(1)
+        return among & in_reach, stage.queries, f"{tag} {stage}", stage.afresh
 
-    _search(queue, checked, plan.check_queries * effort, "check")
-    for stage in plan.query_rounds:
-        deepen(~any_in_group(clear_wins(), problem.group, (name, stage)), stage, "check")
-    widened = any_in_group(clear_wins(), problem.group, name)
-    if widened.any():
-        _search(queue, widened, plan.wide_queries * effort, "wide")
-        near = samples.relative_margins().amin(1) < plan.near * patience
-        _search(queue, widened & near, plan.near_queries * effort, "near")
-        for stage in plan.query_rounds[1:]:
-            deepen(widened, stage, "wide")
+    def searches() -> Iterator[_Queries]:
+        """Each is chosen by what those before it have found."""
+        yield checked, plan.check_queries, "check", False
+        for stage in plan.query_rounds:
+            yield deeper(~any_in_group(clear_wins(), problem.group, (name, stage)), stage, "check")
+        if (widened := any_in_group(clear_wins(), problem.group, name)).any():
+            yield widened, plan.wide_queries, "wide", False
+            near = samples.relative_margins().amin(1) < plan.near * patience
+            yield widened & near, plan.near_queries, "near", False
+            for stage in plan.query_rounds[1:]:
+                yield deeper(widened, stage, "wide")
+
+    for chosen, queries, tag, afresh in searches():
+        if not len(rows := (chosen & ~samples.fooled).nonzero()[:, 0]):
+            continue
+        part = replace(problem.take(rows), key=keys.fold(problem.key[rows], tag))
+        start, before = stripes(part) if afresh else samples.best[rows], samples.margin[rows]
+        windows = plan.first_window_afresh if afresh else plan.first_window, plan.last_window
+        found = search_windows(queue.engine, part, start, math.ceil(queries * effort), windows)
+        # Where the windows found higher ground (by more than rounding), the gradient may be of use again.
+        better = ((found.margin > before * (1 - 1e-4)) | found.solved | afresh).nonzero()[:, 0]
+        queue.climb(rows[better], found.best[better], plan.steps_after_queries)
+        del part, start, found  # before the next search's are made
     masks = (left, checked, left & samples.fooled, clear_wins())
     counts = torch.stack([per_group(mask) for mask in masks], 1)[: int(group.max()) + 1].tolist()
     return [MaskingCheck(n, n_checked, fooled, clear, clear > 0) for n, n_checked, fooled, clear in counts]
-
-
-def _search(queue: Queue, chosen: Tensor, queries: float, tag: str, *, afresh: bool = False) -> None:
-    samples, plan, threat = queue.samples, queue.schedule, queue.method.threat
-    rows = (chosen & ~samples.fooled).nonzero()[:, 0]
-    if len(rows) == 0:
-        return
-    problem = queue.problem.take(rows)
-    problem = replace(problem, key=keys.fold(problem.key, tag))
-    start, before = stripes(problem, threat) if afresh else samples.best[rows], samples.margin[rows]
-    windows = plan.first_window_afresh if afresh else plan.first_window, plan.last_window
-    found = search_windows(queue.engine, problem, threat, start, math.ceil(queries), windows)
-    # Where the windows found higher ground (by more than rounding), the gradient may be of use again.
-    better = ((found.margin > before * (1 - 1e-4)) | found.solved | afresh).nonzero()[:, 0]
-    queue.climb(rows[better], found.best[better], plan.steps_after_queries)

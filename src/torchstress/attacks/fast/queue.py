@@ -76,7 +76,8 @@ class Queue:
             zero = torch.zeros_like(row)
             runner.add(self.method.begin(row, zero - 1, point, zero + self.method.entry["warm"], zero + steps))
             runner.advance(Counts(len(row), steps + 1, len(row) * (steps + 1)))
-            runner.finish()
+            while (counts := runner.look()[0]).running:
+                runner.advance(counts)
 
     def _choose(self) -> tuple[Tensor, Tensor, Tensor]:
         """Samples, the columns that they begin now, and the target of each column."""

@@ -47,7 +47,7 @@ _RESTARTS = (
 
 
 @dataclass(frozen=True)
-class Schedule:
+class FastSchedule:
     # The stages: any class, each class within reach, then `rounds`.
     untargeted_steps: int = 6
     targeted_steps: int = 24
@@ -92,10 +92,11 @@ class Schedule:
     # The black-box check.
     close: float = 0.05
     near: float = 0.5
-    """Relative margins under which a sample gets the check, and a second helping of the widened search."""
+    """Relative margins under which a sample gets the check, and more queries in the widened search."""
     clear_win: float = 0.02
     """Below this relative margin a sample was all but fooled, and any search may finish it by luck."""
-    lottery: float = 1 / 32
+    spot_checks: float = 1 / 32
+    """The fraction of the other samples that get the check."""
     check_queries: int = 16
     wide_queries: int = 40
     near_queries: int = 150
@@ -122,7 +123,7 @@ class Schedule:
         return ", ".join(f"{item.name}={value}" for item, value in zip(fields(self), astuple(self), strict=True))
 
 
-_SPARSE = Schedule(
+_SPARSE = FastSchedule(
     rounds=(
         Round("outside", 0.3, last=2),
         Round("random", 0.1, last=2, steps=40),
@@ -141,9 +142,9 @@ _SPARSE = Schedule(
 _PIXELS = replace(_SPARSE, momentum=0.9, step_decay=0.0)
 
 SCHEDULES = {
-    "Linf": Schedule(),
+    "Linf": FastSchedule(),
     # A relative margin says little in L2, where a model trained in Linf hides its weakest directions from the gradient.
-    "L2": Schedule(
+    "L2": FastSchedule(
         steps_per_survivor=50,
         least_caution=1.0,
         rounds=(

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchstress.attacks.fast.schedule import Schedule
+from torchstress.attacks.fast.schedule import FastSchedule
 from torchstress.attacks.fast.state import SampleState
 from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.step import Method, State
 from torchstress.core.rows import along, choose
 from torchstress.tasks.classification import Classification
-from torchstress.threats.threat import Threat
 
 _TINY = 1e-30
 _TO_THE_EDGE = 1e3
@@ -50,7 +49,7 @@ class Trajectories(Method):
     FIRST_CLAIM = 2**24
     """Whole numbers up to this are exact in float32."""
 
-    def __init__(self, problem: Problem, schedule: Schedule, patience: float) -> None:
+    def __init__(self, problem: Problem, schedule: FastSchedule, patience: float) -> None:
         assert isinstance(problem.task, Classification)
         self.problem, self.task, self.threat, self.schedule = problem, problem.task, problem.threat, schedule
         self.patience = patience
@@ -153,8 +152,8 @@ class Trajectories(Method):
         rule: Any = _Rule(*self._table.index_select(0, state["step"]).unbind(1))  # type: ignore[arg-type]
         x, eps = self.problem.x.index_select(0, state["row"]), self.problem.eps.index_select(0, state["row"])
         size = gradient.flatten(1).abs().sum(1)
-        gradient = usable_gradient(threat, gradient, x, point)
-        furthest = threat.ball.steepest_point(x, gradient, eps, threat.bounds)
+        gradient = threat.usable_gradient(gradient, x, point)
+        furthest = threat.steepest_point(x, gradient, eps)
         gap = furthest.sub_(point).mul_(gradient).flatten(1).sum(1).clamp_min(0).to(dtype)
         outside = rule.outside > 0
         top = state["top"].where(outside, state["top"].maximum(highest))
@@ -191,12 +190,3 @@ class Trajectories(Method):
 
     def cancel(self, pool: State) -> None:
         pool["left"].masked_fill_(pool["claim"] < self.samples.margin.index_select(0, pool["row"]), 0)
-
-
-def usable_gradient(threat: Threat, gradient: Tensor, x: Tensor, point: Tensor) -> Tensor:
-    """The finite entries that a step from `point` can follow.
-
-    In a sparse norm, a value that has been moved to its bound needs its gradient to keep its place in the support.
-    """
-    point = x if threat.ball.is_sparse else point
-    return threat.ball.free_gradient(gradient.nan_to_num(0.0, 0.0, 0.0), point, threat.bounds)

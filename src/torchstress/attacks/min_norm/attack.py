@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.attacks.base import Attack
-from torchstress.attacks.min_norm.search import recipe_for, search_smallest
+from torchstress.attacks.base import Attack, Eps
+from torchstress.attacks.min_norm.search import schedule_for, search_smallest
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.recheck import recheck
 from torchstress.attacks.result import AttackResult
@@ -16,6 +16,7 @@ from torchstress.core.checks import as_number
 from torchstress.core.findings import Finding
 from torchstress.core.rows import choose
 from torchstress.runtime.engine import Engine
+from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
 
 
@@ -45,16 +46,16 @@ class MinNorm(Attack):
     block_elements = 2**22
     copies = 160
 
-    def __init__(self, eps: float | Tensor | None = None, *, effort: float = 1.0, **options: Any) -> None:
+    def __init__(self, eps: Eps = None, *, effort: float = 1.0, **options: Any) -> None:
         super().__init__(eps, **options)
         self.effort = as_number(effort, "effort", 0.1, 100)
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "schedule": str(asdict(recipe_for(self.norm)))}
+        return {**super().settings(), "schedule": str(asdict(schedule_for(self.norm)))}
 
-    def expected_passes(self, survival: float = 1.0) -> tuple[float, float]:
-        steps = sum(runners * math.ceil(steps * self.effort) for runners, steps in recipe_for(self.norm).heats)
-        steps += recipe_for(self.norm).heats[0][0]
+    def passes_for(self, task: Task, survival: float = 1.0) -> tuple[float, float]:
+        steps = sum(targets * math.ceil(steps * self.effort) for targets, steps in schedule_for(self.norm).rounds)
+        steps += schedule_for(self.norm).rounds[0][0]
         return steps + 2, steps
 
     def search(self, engine: Engine, problem: Problem) -> Search:
@@ -79,12 +80,10 @@ class MinNorm(Attack):
             nearest, findings, rows={"distance": distance, "nearest": nearest}, claimed=distance <= problem.eps
         )
 
-    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> AttackResult:
+    def conclude(self, result: AttackResult, problem: Problem, rows: Tensor, found: dict[str, Tensor]) -> None:
         distance, nearest = torch.full_like(problem.eps, torch.inf), problem.x.clone()
         if found:
             distance[rows], nearest[rows] = found["distance"], found["nearest"]
         # The example's projection onto a smaller ball may still fool the model.
         closer = ~result.robust & (result.size < distance)
-        return replace(
-            result, distance=result.size.where(closer, distance), nearest=choose(closer, result.x_adv, nearest)
-        )
+        result.distance, result.nearest = result.size.where(closer, distance), choose(closer, result.x_adv, nearest)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchstress.attacks.base import Attack
 from torchstress.attacks.blocks import in_blocks
-from torchstress.attacks.fast.trajectories import usable_gradient
 from torchstress.attacks.logits import on_logits
 from torchstress.attacks.min_norm.attack import MinNorm
 from torchstress.attacks.min_norm.search import search_smallest
@@ -37,7 +36,7 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class Smallest:
-    """`radius` is 0 for a row that is wrong when clean, and infinite for one that was not broken."""
+    """`radius` is 0 for a row that is wrong when clean, and infinite for one that was not fooled."""
 
     radius: Tensor
     x_adv: Tensor
@@ -83,7 +82,7 @@ def _search(
     radius, best = torch.zeros_like(problem.eps).masked_fill(correct, torch.inf), x.clone()
     rows = correct.nonzero()[:, 0]
     if len(rows) and attack.needs == "gradients" and isinstance(task, Classification):
-        radius[rows], best[rows] = _descend(scorer, problem.take(rows), threat)
+        radius[rows], best[rows] = _descend(scorer, problem.take(rows))
         radius /= unit
     turn = torch.zeros_like(key)  # the rows that are attacked at one turn are one group, in whatever block
     while len(rows := rows[radius[rows] > levels[0]]):
@@ -94,7 +93,7 @@ def _search(
         rows = rows[out.success]
         if len(rows):
             size = torch.minimum(out.size, eps)[out.success]
-            found = _shorten(engine, problem.take(rows), threat, out.x_adv[out.success], size * unit[rows])
+            found = _shorten(engine, problem.take(rows), out.x_adv[out.success], size * unit[rows])
             radius[rows], best[rows] = torch.minimum(found[0] / unit[rows], size), found[1]
     return Smallest(radius, choose(radius.isinf(), x, best).cpu(), distinct(findings))
 
@@ -102,8 +101,8 @@ def _search(
 class _Descent(Method):
     """Climbs the margin while steering the radius to where that is zero. Without gradients, it only steers."""
 
-    def __init__(self, problem: Problem, threat: Threat, *, takes_gradients: bool) -> None:
-        self.problem, self.threat, self.takes_gradients = problem, threat, takes_gradients
+    def __init__(self, problem: Problem, *, takes_gradients: bool) -> None:
+        self.problem, self.threat, self.takes_gradients = problem, problem.threat, takes_gradients
         self.clean = _score(problem, problem.logits, slice(None))[0].to(problem.x.dtype)
 
     def objective(self, state: State, outputs: Tensor) -> tuple[Tensor, ...]:
@@ -121,15 +120,15 @@ class _Descent(Method):
         scaled = x + (point - x) * along(moved / radius, x)
         if gradient is None:
             return kept | {"point": threat.project(x, scaled, moved), "radius": moved}
-        gradient = usable_gradient(threat, gradient, x, point)
+        gradient = threat.usable_gradient(gradient, x, point)
         velocity = 0.5 * state["velocity"] + gradient / along(gradient.flatten(1).abs().mean(1).clamp_min(_TINY), x)
         scaled = scaled + threat.direction(velocity) * along(moved * 2 / (step + 2) ** 0.7, x)
         return kept | {"point": threat.project(x, scaled, moved), "radius": moved, "velocity": velocity}
 
 
-def _descend(engine: Engine, problem: Problem, threat: Threat) -> tuple[Tensor, Tensor]:
+def _descend(engine: Engine, problem: Problem) -> tuple[Tensor, Tensor]:
     """Each row's smallest radius and its example. Rows that were not fooled give their last point."""
-    x, limit = problem.x, problem.eps
+    x, limit, threat = problem.x, problem.eps, problem.threat
     if threat.ball.is_sparse:  # a sparse perturbation does not scale along a ray
         size = MinNorm(norm=threat.ball).rows_per_search(engine, x.shape[1:].numel())
         parts = in_blocks(
@@ -139,7 +138,7 @@ def _descend(engine: Engine, problem: Problem, threat: Threat) -> tuple[Tensor, 
         return smallest.where(smallest <= limit, torch.inf), best
     # The first guess is the boundary of the linearised model.
     gradient, clean, _ = engine.gradient(x, partial(_score, problem))
-    gradient = usable_gradient(threat, gradient, x, x)
+    gradient = threat.usable_gradient(gradient, x, x)
     direction = threat.direction(gradient)
     slope = (direction * gradient).flatten(1).sum(1)
     radius = torch.minimum(-clean.to(x.dtype) / slope.clamp_min(_TINY), limit).maximum(limit * 1e-4)
@@ -152,13 +151,13 @@ def _descend(engine: Engine, problem: Problem, threat: Threat) -> tuple[Tensor, 
         "best": x,
     }
     for takes_gradients, steps in ((True, _DESCENT_STEPS), (False, _RAY_STEPS)):
-        state = run(engine, _Descent(problem, threat, takes_gradients=takes_gradients), state, steps, early_stop=False)
+        state = run(engine, _Descent(problem, takes_gradients=takes_gradients), state, steps, early_stop=False)
     return state["smallest"], choose(state["smallest"].isinf(), state["point"], state["best"])
 
 
-def _shorten(engine: Engine, problem: Problem, threat: Threat, best: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def _shorten(engine: Engine, problem: Problem, best: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Bisect between the clean rows and the examples `best`, whose size is `high`."""
-    x, low = problem.x, torch.zeros_like(high)
+    x, threat, low = problem.x, problem.threat, torch.zeros_like(high)
     for step in range(2 * _RAY_STEPS):
         # The boundary is usually near the example, so the first cut is too.
         middle = torch.lerp(low, high, 0.75 if step == 0 else 0.5)

@@ -59,19 +59,14 @@ class Runner:
         burst = self.planner.plan(counts, self.chunk_rows, looks_ahead=self.method.looks_ahead)
         searches = burst.searches
         for _ in range(burst.steps):
-            self._step(searches, burst.ahead)
+            entries = self.method.priority(self.pool)[:-1].argsort(descending=True, stable=True)[:searches]
+            state = take(self.pool, entries) if burst.ahead == 1 else self._coming_steps(entries, burst.ahead)
+            self._commit(entries, state, step(self.engine, self.method, state, gradients=self.gradients), burst.ahead)
             if not self.planner.batching.fixed and not (searches := self.size(int(self.running().sum()))):
                 break
         return burst
 
-    def finish(self) -> None:
-        while (counts := self.look()[0]).running:
-            self.advance(counts)
-
-    def _step(self, searches: int, ahead: int) -> None:
-        entries = self.method.priority(self.pool)[:-1].argsort(descending=True, stable=True)[:searches]
-        state = take(self.pool, entries) if ahead == 1 else self._coming_steps(entries, ahead)
-        changes = step(self.engine, self.method, state, gradients=self.gradients)
+    def _commit(self, entries: Tensor, state: State, changes: State, ahead: int) -> None:
         changes["left"] = (state["left"] - 1).masked_fill_(changes["done"], 0)
         if ahead > 1:
             # A step is what it would have been in its turn, as long as none before it has moved the search.
@@ -127,11 +122,13 @@ def run(
             return stepped(state, gradients=False)
         state["left"] = ~state["done"] * steps
     runner = Runner(engine, method, state, row_elements)
-    runner.finish()
+    while (counts := runner.look()[0]).running:
+        runner.advance(counts)
     if method.scores_last_point:
         runner.gradients = False
         runner.pool["left"][:count] = ~runner.pool["done"][:count]
-        runner.finish()
+        while (counts := runner.look()[0]).running:
+            runner.advance(counts)
     return take(runner.pool, slice(count))
 
 

@@ -195,7 +195,7 @@ class Contest:
         )
 
     def _without_gradients(self, todo: Problem, queries: int) -> tuple[Tensor, Tensor]:
-        points = self.threat.project(todo.x, square_search(self.engine, todo, self.threat, queries), todo.eps)
+        points = self.threat.project(todo.x, square_search(self.engine, todo, queries), todo.eps)
         return points, self._margin(points, todo.y)
 
     def _rival(self, points: Tensor, y: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from torchstress.core.errors import InputError
 from torchstress.core.rows import along, choose
-from torchstress.tabular.encoding import MISSING
 from torchstress.threats.threat import STEP_SLACK, Threat
+
+MISSING = -(2.0**126)
+"""Stands for a missing value in encoded rows, so that they stay finite and their differences 0."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,7 +48,7 @@ class FeatureThreat(Threat):
         high = torch.where(self.may_rise.to(x.device) & present, self.high.to(x).maximum(x), x)
         return low, high
 
-    def check_rows(self, x: Tensor) -> None:
+    def check_rows(self, x: Tensor, eps: Tensor) -> None:
         if bool((self.integers(x) & (x != x.round())).any()):
             raise InputError(
                 "A feature that the constraints keep whole holds a fraction before the attack. "
@@ -71,9 +73,9 @@ class FeatureThreat(Threat):
             candidate = torch.where(whole, candidate.round(), candidate)
         if not self.ball.is_box:
             size, unit = self.size(candidate - x), self.units(x)
-            wish = (candidate - x) / unit
-            kept = self.ball.project(torch.zeros_like(x), wish, eps, None)
-            delta = torch.where(kept == wish, candidate - x, kept * unit)
+            wanted = (candidate - x) / unit
+            kept = self.ball.project(torch.zeros_like(x), wanted, eps, None)
+            delta = torch.where(kept == wanted, candidate - x, kept * unit)
             delta = torch.where(whole, delta.trunc(), delta) if self.rounds else delta
             candidate = choose(size > eps * (1 + 4 * torch.finfo(x.dtype).eps), x + delta, candidate).clamp(
                 *self.box(x)
