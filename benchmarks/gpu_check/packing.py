@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import sysconfig
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -18,8 +17,6 @@ TYPICAL = (
     *("scipy", "pandas", "matplotlib", "scikit-learn", "pytest", "pytest-xdist", "hypothesis"),
 )
 _FOR_TESTS = ("gymnasium",)
-# It needs its compiled module, so it gets a folder that only the same kind of Python reads.
-_COMPILED, _ABI = "pycocotools", sysconfig.get_config_var("SOABI")
 _MODEL = ("robust_models/cifar10_resnet4b.safetensors", "robust_models/LICENSE.alpha-beta-CROWN.txt")
 _DATA = ("cifar10_test.npz", *_MODEL, "imagenet_sample")
 # Compiled modules fit one Python only. The rest is AutoAttack's example weights, and Gymnasium's pictures.
@@ -59,9 +56,6 @@ def pack(folder):
         for file in needed[name].files
         if not _LEFT_OUT_FOLDERS & set(file.parts) and file.suffix not in _LEFT_OUT_SUFFIXES
     }
-    for name, found in _with_requirements([_COMPILED], beyond=TYPICAL).items():
-        packed.append(name)
-        copies |= {folder / _ABI / file: file.locate() for file in found.files if "__pycache__" not in file.parts}
     for path in (shared / "data" / name for name in _DATA):
         copies |= {folder / "shared" / file.relative_to(shared): file for file in (path, *path.rglob("*"))}
     copies = {target: source for target, source in copies.items() if source.is_file()}
@@ -78,7 +72,7 @@ def use(folder, *, alone):
     """Take packages and data from `folder`. With `alone`, hide all that neither it nor a typical machine has."""
     if not (packages := folder / "packages").is_dir():
         sys.exit(f"{folder} was not made by scripts/gpu-check --pack.")
-    own = [str(packages), str(folder / _ABI)]
+    own = [str(packages)]
     sys.path[:0] = own
     sys.dont_write_bytecode = True  # the folder stays as small as it was packed
     path = os.pathsep.join(filter(None, [*own, os.environ.get("PYTHONPATH")]))
