@@ -89,24 +89,24 @@ CASES = {
     "photos-several": lambda n: photos(n, names="abc"),
     "detector": lambda n: detector(n, 8, "--attack", "none", "--transforms", "blur", "--intensities", 0, 1),
     "detector-grid": lambda n: detector(n, 4, "--attack", "none", "--transforms", "blur", "noise"),
-    "fast-robust": lambda n: cifar(n, 600, eps=2 / 255),
-    "fast-robust-8": lambda n: cifar(n, 600),
-    "fast-mnist": lambda n: experiment({"cnn": shared.mnist_cnn()}, *shared.mnist(n(200)), eps=0.3),
-    "fast-ordinary": lambda n: imagenet(n, 16),
-    "fast-ordinary-clean": lambda n: imagenet(n, 40, env_strategies=["none"]),
+    "fast-robust": lambda n: cifar(n, 1200, eps=2 / 255),
+    "fast-robust-8": lambda n: cifar(n, 1200),
+    "fast-mnist": lambda n: experiment({"cnn": shared.mnist_cnn()}, *shared.mnist(n(400)), eps=0.3),
+    "fast-ordinary": lambda n: imagenet(n, 12),
+    "fast-ordinary-clean": lambda n: imagenet(n, 24, env_strategies=["none"]),
     "fast-command": lambda n: command(
-        "sweep", RESNET18, "--data", IMAGENET, "--limit", n(16), "--checkpoint-dir", "shards"
+        "sweep", RESNET18, "--data", IMAGENET, "--limit", n(8), "--checkpoint-dir", "shards"
     ),
-    "pgd": lambda n: cifar(n, 600, attack="pgd", eps=4 / 255),
-    "corruptions": lambda n: study_of(ts.sweep, n, 3000, transforms="cifar-c"),
+    "pgd": lambda n: cifar(n, 1200, attack="pgd", eps=4 / 255),
+    "corruptions": lambda n: study_of(ts.sweep, n, 6000, transforms="cifar-c"),
     "corruptions-command": lambda n: command(
-        "sweep", RESNET18, "--data", IMAGENET, "--limit", n(20), "--corruptions", "imagenet"
+        "sweep", RESNET18, "--data", IMAGENET, "--limit", n(16), "--corruptions", "imagenet"
     ),
     "several": several,
     "curve": lambda n: study_of(ts.robustness_curve, n, 3000),
     "worst-case": lambda n: study_of(ts.worst_case, n, 10_000, eps=2 / 255),
     "autoattack": lambda n: study_of(
-        ts.sweep, n, 60, transforms=["none"], intensities=[1], attack="autoattack-standard", eps=2 / 255
+        ts.sweep, n, 24, transforms=["none"], intensities=[1], attack="autoattack-standard", eps=2 / 255
     ),
 }
 

@@ -11,6 +11,7 @@ import torchstress as ts
 from tests.support.card import imitated_card
 from tests.support.models import classified, images, small_cnn
 from torchstress.runtime import cost, study, threads
+from torchstress.runtime.device import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 
@@ -150,7 +151,7 @@ STUDIES = {
 
 @pytest.mark.parametrize("name", list(STUDIES)[1:])
 def test_other_studies_are_timed_by_their_own_work(watch, name):
-    model, x, y = classified(256)
+    model, x, y = classified(1024 if name == "curve" else 256)  # a sample's passes vary widely along a curve
     STUDIES[name](slowed(model, watch, 0.002, 0.05), x, y, verbose=True)
     assert_near(watch)
 
@@ -175,6 +176,26 @@ def test_the_timing_leaves_no_trace_in_a_result(watch, name):
     assert watch.timing > 0
     torch.testing.assert_close(timed.arrays, plain.arrays, rtol=0, atol=0, equal_nan=True)
     assert (timed.metadata, timed.findings) == (plain.metadata, plain.findings)
+
+
+def test_the_timing_captures_no_graph_of_its_own(monkeypatch):
+    model, x, y = classified(8)
+    captured, capture = [], graphs.Graphs._capture
+    monkeypatch.setattr(graphs.Graphs, "_capture", lambda *given: (captured.append(given[1][1]), capture(*given)))
+    settings = {"attack": ts.attacks.PGD(1e-4, steps=6), "cuda_graph": True}
+    with imitated_card():
+        timed = ts.sweep(model, x, y, ["none"], [1], verbose=True, **settings)
+        half = len(captured)
+        ts.sweep(model, x, y, ["none"], [1], **settings)
+    assert timed.provenance["search_step"] == "CUDA graph"
+    assert captured[:half] == captured[half:]
+
+
+def test_a_long_search_on_few_samples_pays_for_its_calls_once(watch):
+    model, x, y = classified(12)
+    attack = ts.attacks.PGD(1e-4, steps=600)
+    ts.sweep(slowed(model, watch, 0.1, 0.01), x, y, ["none"], [1], attack=attack, verbose=True)
+    assert_near(watch, share=0.15)
 
 
 def test_a_warning_that_only_the_timing_meets_is_not_kept():

@@ -29,8 +29,11 @@ _TIMED_SHARE = 1 / 50
 _ENOUGH_SECONDS, _AMPLE_SECONDS = 0.5, 2.0
 _TIMED_PASSES = 8
 """Per row. A search that takes more is timed on its first steps."""
+_LONG_SEARCH = 300
+"""Passes per row. The first steps of a longer search are so small a part of it that more rows can take them."""
 # A search is then followed to its end on a few rows, to count its passes.
-_FOLLOWED_SHARE, _FOLLOWED_ROWS = 1 / 32, 512
+_FOLLOWED_SHARE, _FEWEST_FOLLOWED, _MOST_FOLLOWED = 1 / 32, 8, 512
+_FEWEST_TRUSTED = 4
 _PATIENCE_SHARE, _PATIENCE_SECONDS = 0.08, 40.0
 _WORTH_FOLLOWING = 1.0  # seconds
 _PLACES = 16
@@ -95,15 +98,15 @@ def _rounded(rows: int, whole: int) -> int:
 
 
 def _split(timings: list[_Timing]) -> tuple[float, float]:
-    """The seconds of a call and of a pass, from the thinnest calls and from the last trial as a whole."""
+    """The seconds of a call and of a pass, from the thinnest calls and from the latest trial with wider ones."""
     last, calls = timings[-1], sorted(call for timing in timings for call in timing.calls)
     thin = calls[: max(2, len(calls) // 4)]
     passes, seconds = (statistics.median_low(column) for column in zip(*thin, strict=True))
-    width, each = last.passes / len(last.calls), last.seconds / len(last.calls)
-    if width < 2 * passes:
-        return 0.0, each / width
-    per_pass = min(max(each - seconds, 0.0) / (width - passes), each / width)
-    return each - per_pass * width, per_pass
+    per_pass = last.seconds / last.passes
+    if wide := [timing for timing in timings if timing.passes >= 2 * passes * len(timing.calls)]:
+        width, each = wide[-1].passes / len(wide[-1].calls), wide[-1].seconds / len(wide[-1].calls)
+        per_pass = min(max(each - seconds, 0.0) / (width - passes), per_pass)
+    return (last.seconds - per_pass * last.passes) / len(last.calls), per_pass
 
 
 def measure_pace(run: ShardedRun, engine: Engine, networks: Iterable[nn.Module], *, reads: bool = True) -> Pace:
@@ -116,6 +119,8 @@ def measure_pace(run: ShardedRun, engine: Engine, networks: Iterable[nn.Module],
     with ExitStack() as stack:
         stack.enter_context(unnoticed(engine))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(setattr, engine, "cuda_graph", engine.cuda_graph)
+        engine.cuda_graph = False  # the run's note on its graphs is made as it captures them
         for network in networks:
             stack.enter_context(generators_kept(network))
         reading = _reading(run) if reads else 0.0
@@ -154,13 +159,14 @@ def _reading(run: ShardedRun) -> float:
 
 
 def _followed(rows: int) -> int:
-    return max(1, min(8, rows // 12), min(int(rows * _FOLLOWED_SHARE), _FOLLOWED_ROWS))
+    least = max(min(_FEWEST_FOLLOWED, rows // 12), min(2 * _FEWEST_FOLLOWED, rows // 16))
+    return max(1, least, min(int(rows * _FOLLOWED_SHARE), _MOST_FOLLOWED))
 
 
 def _few_samples(run: ShardedRun, reading: float) -> Shard:
     """From all over the data, in an order of which any beginning is so too. A search wants many different ones."""
     samples, n = run.samples, len(run.samples)
-    searched = [_followed(n * job.trial.rows) for job in run.jobs if job.weight > job.trial.rows]
+    searched = [max(_PLACES, _followed(n * job.trial.rows)) for job in run.jobs if job.weight > job.trial.rows]
     affordable = max(4, int(_AMPLE_SECONDS / max(reading, 1e-9)))
     count = max(_followed(n), min(max(searched, default=4), affordable), int(n * _TIMED_SHARE))
     count = min(count, len(run.spans[0]), max(affordable, 4 * usable_cores()))
@@ -183,30 +189,44 @@ def _on_samples(job: Job, shard: Shard, count: int) -> object:
 def _job_pace(run: ShardedRun, job: Job, shard: Shard, engine: Engine, patience: float) -> JobPace:
     whole, work = job.trial.rows, partial(job.trial.run or partial(_on_samples, job), shard)
     total, at_hand = len(run.samples) * whole, len(shard.x) * whole
-    most = max(1, min(int(total * _TIMED_SHARE), at_hand))
+    is_long = job.weight > _LONG_SEARCH * whole
+    most = max(1, min(max(int(total * _TIMED_SHARE), _PLACES * is_long), at_hand))
     timings = _growing(lambda rows: _timed(work, rows, run.device, _TIMED_PASSES * rows), 1, most, whole)
 
-    def pace(passes: float) -> JobPace:
-        """`passes` per sample stand in for those of a trial that was cut short."""
+    def pace(expected: float, trust: float) -> JobPace:
+        """The passes per sample are those of the last trial as far as it is trusted, and else those `expected`."""
         last, (per_call, per_pass) = timings[-1], _split(timings)
         seen, grad = last.passes / last.rows * whole, last.passes > last.forward
-        passes = seen if last.is_whole else max(passes, seen)
+        passes = trust * seen + (1 - trust) * expected if last.is_whole else max(expected, seen)
+        # One sample that lasts keeps its whole shard going.
+        longest = passes if last.is_whole and trust == 1 else max(passes, min(job.weight, passes * len(run.spans[0])))
         chunk = engine.chunk_rows(shard.x[0].numel(), grad=grad)
-        depth = max(len(last.calls) - last.forward / chunk, 0.0) * passes / seen
+        depth = max(len(last.calls) - last.forward / chunk, 0.0) * longest / seen
         return JobPace(per_call, per_pass, passes, passes * last.forward / last.passes, chunk, depth)
 
     def seconds(found: JobPace) -> float:
         return sum(found.seconds(span) for span in run.spans)
 
-    found = pace(job.weight)
+    found = pace(job.weight, 1)
     if job.weight > whole or not timings[-1].is_whole:
         worst = seconds(replace(found, passes=max(found.passes, job.weight)))
-        rows = max(1, min(_followed(total), at_hand, int(total * patience / 2 / max(worst, _WORTH_FOLLOWING))))
-        if worst >= _WORTH_FOLLOWING and (rows > timings[-1].rows or not timings[-1].is_whole):
-            timings.append(_timed(work, rows, run.device, seconds=min(_PATIENCE_SHARE * worst, patience)))
-        expect = None if timings[-1].is_whole else job.trial.passes
+        limit = min(_PATIENCE_SHARE * worst, patience)
+        wanted = min(max(_followed(total), _FEWEST_TRUSTED * is_long), at_hand)
+        # As many rows as fit if each is the worst, and more while they turn out quicker.
+        rows = min(wanted, int(total * patience / 2 / max(worst, _WORTH_FOLLOWING))) or 1
+        while worst >= _WORTH_FOLLOWING:
+            if (last := timings[-1]).is_whole:
+                rows = max(rows, min(wanted, int(last.rows * limit / 2 / max(last.seconds, 1e-9))))
+                if rows < 2 * last.rows:
+                    break
+            timings.append(last := _timed(work, rows, run.device, seconds=limit))
+            limit -= last.seconds
+            if not last.is_whole:
+                break
+        # A few rows may all be fooled at once, or none.
+        trust = min(timings[-1].rows / _FEWEST_TRUSTED, 1) * timings[-1].is_whole
         with metered(lambda _: None) as meter:
-            found = pace(expect(shard) if expect else job.weight)
+            found = pace(job.trial.passes(shard), trust) if trust < 1 and job.trial.passes else pace(job.weight, 1)
         meter.take_back()
     # A replay is the outputs of each row and, for a search, their gradients too.
     replay = (REPLAYED, whole * (3 if job.weight > whole else 1)) if job.replay else (RECOMPUTED, found.passes)
