@@ -109,6 +109,13 @@ def diagnosed(case):
     return dict(zip(arrays["index"].tolist(), (arrays["prediction"] == arrays["label"]).tolist(), strict=True))
 
 
+def probed(case):
+    """Without labels, a sample is right where its answer is the clean one."""
+    probe = ts.StructureProbe({"same": lambda x, _: x + 0}, distance="flip", intensities=[1], **case.options)
+    arrays = probe.scan(case.model, *case.data).arrays
+    return arrays.get("clean_correct", ~arrays["flipped"][0, 0])
+
+
 STUDIES = {
     "sweep": lambda case: swept(case).arrays["clean_correct"],
     "robustness_curve": lambda case: (
@@ -122,6 +129,7 @@ STUDIES = {
     ).arrays["clean_correct"][1],
     "diagnose": diagnosed,
     "RobustnessMonitor": monitored,
+    "StructureProbe": probed,
 }
 
 

@@ -126,8 +126,12 @@ def test_the_sr_of_measure_is_the_one_that_the_transforms_use():
             return abs(int(first) - int(second))
 
     index = DecoderRobustnessIndex(suite[5:6], Difference())
-    delays = [measure(Delay(), click, index=index, sr=sr, intensities=[1]).omega.item() for sr in (8000, 16000, None)]
-    assert delays == [400, 800, 1600]
+    delays = [measure(Delay(), click, index=index, sr=sr, intensities=[1]).omega.item() for sr in (8000, 16000)]
+    assert delays == [400, 800]
+    with pytest.raises(InputError, match="Pass the clips' sr"):
+        measure(Delay(), click, index=index, sr=None)
+    built = DecoderRobustnessIndex(make_acoustic_transform_suite(32000)[5:6], Difference())
+    assert measure(Delay(), click, index=built, sr=None, intensities=[1]).omega.item() == 1600
     assert index.measure(Delay(), click, 8000, intensities=[1], thresholds=False).omega.item() == 400
 
 
@@ -317,3 +321,10 @@ def test_an_unseeded_transform_is_reported():
     own = AcousticTransform("own", lambda signal, sr, a: signal + np.random.default_rng().normal(size=len(signal)))
     with pytest.warns(TorchstressWarning, match="own gave two different results"):
         measure(index=DecoderRobustnessIndex([own]))
+
+
+def test_answers_and_names_keep_the_order_of_clips_of_many_lengths(result):
+    assert result.probe.metadata["answers"] == [str(band) for band in BANDS]
+    names = [str(band) for band in BANDS]
+    named = measure(labels=[*names[:2], names[0], *names[3:]]).probe.arrays["clean_correct"]
+    assert named.tolist() == [True, True, False, True, True, True]

@@ -55,9 +55,9 @@ def test_no_rate_is_assumed_in_silence():
         ts.RobustnessMonitor(x, y, [MultipathEcho()])
     with pytest.raises(ts.InputError, match="blur is a transform of images"):
         ts.sweep(Level(), x, y, ["blur"], sample_rate=8000)
-    with pytest.warns(ts.TorchstressWarning, match="assumed-sample-rate"):
+    with pytest.raises(ts.InputError, match="depends on the sample rate"):
         ts.StructureProbe([MultipathEcho()], intensities=[1]).scan(Level(), x)
-    with pytest.warns(ts.TorchstressWarning, match="assumed-sample-rate"):
+    with pytest.raises(ts.InputError, match="Pass the clips' sr"):
         DecoderRobustnessIndex(["multipath_echo"]).measure(Level(), x, n_chains=0, thresholds=False)
 
 

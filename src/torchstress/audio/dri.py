@@ -22,11 +22,8 @@ from torchstress.transforms.catalog import named_transforms
 from torchstress.transforms.sound.catalog import STANDARD
 from torchstress.transforms.sound.clips import as_clips
 from torchstress.transforms.waveform import (
-    DEFAULT_SAMPLE_RATE,
     as_sample_rate,
-    at_rate,
     is_sample_rate,
-    rate_findings,
     sound_parts,
 )
 
@@ -95,7 +92,7 @@ class DecoderRobustnessIndex:
                 `[B, C, T]` to scores, class indices or a list of strings.
             signals: A list of clips `[T]` or `[C, T]` of any lengths, or a batch; floats or integer PCM.
             labels: One class index or name per clip. They add accuracy.
-            sr: The clips' sample rate in hertz, which the transforms use.
+            sr: The clips' sample rate in hertz. By default the one that the transforms were built with.
             lengths: For a padded batch, the length `[N]` of each clip.
             intensities: Those that count in the index. By default 0.3, 0.6 and 1.
             n_chains: How many random chains of transforms to run.
@@ -111,7 +108,6 @@ class DecoderRobustnessIndex:
         """
         if sr is None and is_sample_rate(labels):  # measure(decoder, signals, sr)
             labels, sr = None, labels
-        assumed = rate_findings(self.transforms) if sr is None else []
         sr = self._own_rate() if sr is None else as_sample_rate(sr)
         levels = checks.as_levels(DEFAULT_INTENSITIES if intensities is None else intensities)
         if not any(levels):
@@ -124,14 +120,14 @@ class DecoderRobustnessIndex:
         scan = probe.scan(
             model, clips, labels, chains=chains, thresholds=thresholds, tolerance=tolerance, n_points=n_points
         )
-        findings = [*assumed, *_silence(clips)]
+        findings = _silence(clips)
         if isinstance(self.semantic_distance, CodaSemanticDistance):
             findings += undescribed(self.semantic_distance, scan.metadata["answers"])
         warn(findings)
         return DRIResult(
             axes={"intensity": levels},
             metadata={"sr": sr},
-            provenance={"sr": sr, **scan.provenance},
+            provenance=scan.provenance,
             findings=[*scan.findings, *findings],
             parts={"probe": scan},
         )
@@ -225,14 +221,13 @@ class DecoderRobustnessIndex:
         if options.get("device") in (None, "auto") and isinstance(model, Classifier):
             # classify makes its own tensors, and would not find its weights on another device.
             options = options | {"device": model_device(model) or CPU}
-        at_sr = {name: at_rate(transform, sr) for name, transform in transforms.items()}
-        distance, names = self.semantic_distance, self.class_names
-        return StructureProbe(at_sr, distance=distance, intensities=levels, class_names=names, **options)
+        given: dict[str, Any] = {"distance": self.semantic_distance, "class_names": self.class_names, **options}
+        return StructureProbe(transforms, intensities=levels, sample_rate=sr, **given)
 
     def _own_rate(self) -> int:
-        rates = {part.sr for part in sound_parts(self.transforms)} or {DEFAULT_SAMPLE_RATE}
-        if len(rates) > 1:
-            raise InputError(f"The transforms were built for the rates {sorted(rates)}. Pass the clips' sr.")
+        parts = sound_parts(self.transforms)
+        if len(rates := {part.sr for part in parts}) != 1 or not all(part._rate_given for part in parts):
+            raise InputError("No sample rate is given, and the transforms were not built for one. Pass the clips' sr.")
         return rates.pop()
 
 

@@ -90,6 +90,7 @@ class Data:
     table: Table | None = None
     _attack: Attacker | None = None
     _inputs_digest: str | None = None
+    _any_range = False
 
     def __init__(
         self,
@@ -121,6 +122,10 @@ class Data:
         if attack is not None:
             data.threat, data.on_table = self._threat(attack), self.on_table or attack.constraints is not None
         return data
+
+    def in_any_range(self) -> Self:
+        """For a study that has no threat model: unless a transform takes images, floats need not be pixels."""
+        return self.under(None)._with(_any_range=True)
 
     def _threat(self, attack: Attacker) -> Threat:
         if attack.constraints is None:
@@ -191,6 +196,8 @@ class Data:
             return checks.as_images(x)
         if x.dtype in (torch.int32, torch.int64) and 1 < x.ndim < 4 and self._stay_integers(x):
             return x
+        if self._any_range and x.is_floating_point():
+            return checks.as_rows(x)
         return checks.as_samples(x) if self.threat is None else checks.as_rows(x, self.threat.bounds)
 
     def _stay_integers(self, x: Tensor) -> bool:

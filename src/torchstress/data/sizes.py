@@ -1,12 +1,14 @@
 """Images that differ in size. They are read in groups of one size, and none is resized or padded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
+from torchstress.core.checks import as_tensor
 from torchstress.core.errors import InputError
 from torchstress.runtime.loaders import inner_dataset
 from torchstress.runtime.samples import Samples
@@ -14,6 +16,18 @@ from torchstress.tasks.base import Task
 from torchstress.tasks.registry import CLASSIFICATION
 
 _PROBED = 16
+
+
+class Listed(Samples):
+    """Samples of any shapes, in memory. They are read in groups of one shape, the largest group first."""
+
+    def __init__(self, rows: list[Tensor], y: Any, **options: Any) -> None:
+        super().__init__(torch.arange(len(rows)), y, **options)
+        self.group([tuple(row.shape) for row in rows])
+        self._rows, self.device = [rows[place] for place in self.places], rows[0].device
+
+    def _batches(self, spans: Sequence[range], **_: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+        return ((torch.stack(self._rows[span.start : span.stop]), None) for span in spans)
 
 
 def any_size_samples(
@@ -25,6 +39,8 @@ def any_size_samples(
     once for them, if a few of its samples show the need.
     """
     x, y = _as_items(x, y)
+    if isinstance(x, list | tuple) and len({getattr(row, "shape", None) for row in x}) > 1:
+        return Listed([as_tensor(row, "a sample") for row in x], y, labelled=labelled, task=task, **options)
     samples = Samples(x, y, labelled=labelled, task=task, **options)
     if (order := samples.order) is None:
         return samples

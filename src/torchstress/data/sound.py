@@ -1,6 +1,6 @@
 """Sound: a batch, a list or a data set of clips, of any lengths."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from torchstress.core.errors import InputError
 from torchstress.data.base import Attacker, Data
+from torchstress.data.sizes import Listed
 from torchstress.runtime.checks.rows import spaced
 from torchstress.runtime.samples import Samples
 from torchstress.threats.norms import SNR
@@ -48,7 +49,7 @@ class Sound(Data):
     def _read(self, y: Any, *, labelled: bool = True) -> Samples:
         x, y = _listed(self._x, y)
         options: dict[str, Any] = {"prepare": self._checked, "task": self.task, "labelled": labelled}
-        return _Clips(as_clips(x), y, **options) if is_list_of_clips(x) else Samples(x, y, **options)
+        return Listed(as_clips(x), y, **options) if is_list_of_clips(x) else Samples(x, y, **options)
 
     def _checked(self, x: Tensor) -> Tensor:
         """Integer PCM is scaled to [-1, 1]."""
@@ -58,18 +59,6 @@ class Sound(Data):
 
     def metadata(self) -> dict[str, Any]:
         return super().metadata() | ({"sample_rate": self.sample_rate} if self.sample_rate else {})
-
-
-class _Clips(Samples):
-    """Clips of any lengths. They are read in groups of one shape, the largest group first."""
-
-    def __init__(self, clips: list[Tensor], y: Any, **options: Any) -> None:
-        super().__init__(torch.arange(len(clips)), y, **options)
-        self.group([tuple(clip.shape) for clip in clips])
-        self._clips, self.device = [clips[place] for place in self.places], clips[0].device
-
-    def _batches(self, spans: Sequence[range], **_: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
-        return ((torch.stack(self._clips[span.start : span.stop]), None) for span in spans)
 
 
 def _listed(x: Any, y: Any) -> tuple[Any, Any]:

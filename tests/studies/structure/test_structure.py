@@ -90,6 +90,20 @@ def test_loaders_and_lists_of_mixed_sizes_give_each_sample_its_own_result():
     )
 
 
+@pytest.mark.parametrize("shapes", [[(20, 12), (30, 12), (20, 12)], [(1, 4, 5)] * 3, [(1, 2, 4, 5), (1, 3, 4, 5)]])
+def test_samples_that_are_neither_pixels_nor_sound_may_have_any_shape_and_range(shapes):
+    x = [torch.full(shape, -3.0 - place) for place, shape in enumerate(shapes)]
+    result = StructureProbe(lambda rows, level: rows * 2, intensities=[1]).scan(lambda rows: rows.flatten(1), x)
+    assert result.omega.flatten().tolist() == pytest.approx([float(row.norm()) for row in x], rel=1e-5)
+
+
+def test_normalised_images_give_what_their_pixels_give():
+    model, x, _ = classified(4)
+    given = StructureProbe(["blur"], normalized_with=(0.5, 0.25)).scan(model, (x - 0.5) / 0.25)
+    pixels = StructureProbe(["blur"]).scan(ts.Normalized(model, [0.5], [0.25]), x)
+    torch.testing.assert_close(given.omega, pixels.omega, atol=1e-4, rtol=1e-4)
+
+
 def test_running_out_of_memory_changes_no_number():
     model, x, _ = classified(12)
 
@@ -108,7 +122,7 @@ def test_running_out_of_memory_changes_no_number():
 @pytest.mark.parametrize("length", [300, 50000])
 def test_shared_steps_give_what_each_chain_gives_alone(length):
     x = torch.randn(3, length, generator=torch.Generator().manual_seed(0))
-    noise, echo, stretch = AdditiveNoise(), MultipathEcho(sr=1000), TimeStretch()
+    noise, echo, stretch = AdditiveNoise(), MultipathEcho(sr=1000), TimeStretch(sr=32000)
     chains = [
         TransformChain([(noise, 0.3), (echo, 0.6)]),
         TransformChain([(noise, 0.3), (echo, 1.0), (noise, 0.6)]),

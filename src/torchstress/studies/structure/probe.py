@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +16,14 @@ from torchstress.core.describing import describe
 from torchstress.core.distances.label_distances import AnswerDistance
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
+from torchstress.data.base import PREDICTED, Data
+from torchstress.data.door import as_data
+from torchstress.runtime.adapters.normalization import Statistics, recorded
 from torchstress.runtime.fingerprint import weights_hash
-from torchstress.runtime.placement import choose_device, data_device
-from torchstress.runtime.shards import Job, Merged
+from torchstress.runtime.placement import choose_device
+from torchstress.runtime.shards import Job, Merged, rows_that_fit
 from torchstress.runtime.study import Options, RunOptions, Study
 from torchstress.studies.structure.conditions import Condition, Step
-from torchstress.studies.structure.corpus import Corpus
 from torchstress.studies.structure.interactions import InteractionResult
 from torchstress.studies.structure.observer import Observer, as_distance, distance_name
 from torchstress.studies.structure.responses import Responses, ThresholdSearch, single
@@ -26,10 +31,11 @@ from torchstress.studies.structure.result import ProbeResult
 from torchstress.transforms.base import Transform
 from torchstress.transforms.catalog import named_transforms
 from torchstress.transforms.chain import TransformChain, step_name
-from torchstress.transforms.waveform import rate_findings
+from torchstress.transforms.waveform import at_rate
 
 SCAN_POINTS = 21
 _CHAIN_SEED = 42
+_SHARD_ROWS, _SHARD_ELEMENTS = 256, 2**24
 _PER_SAMPLE = ("threshold", "output_size")  # the other arrays have one value per condition too
 
 
@@ -47,6 +53,8 @@ class StructureProbe:
         layer: The name of a submodule, on whose output the distance is taken. By default the model's output.
         intensities: Numbers from 0 to 1. By default 0, 0.1, ..., 1.
         class_names: The names of the columns of the model's scores.
+        normalized_with: `(mean, std)`, if the images arrive normalised and the model expects them so.
+        sample_rate: In hertz, for sound. The transforms take it, and are by default the standard nine.
         **options: `RunOptions` for all its scans. The `seed` also decides the random chains.
 
     Examples:
@@ -63,6 +71,8 @@ class StructureProbe:
         layer: str | None = None,
         intensities: Iterable[float] | None = None,
         class_names: Sequence[str] | None = None,
+        normalized_with: Statistics | None = None,
+        sample_rate: int | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         if isinstance(transforms, torch.nn.Module) and not isinstance(transforms, Transform | torch.nn.ModuleList):
@@ -70,13 +80,14 @@ class StructureProbe:
                 "StructureProbe takes the transforms, and scan the model: StructureProbe(t).scan(model, x)."
             )
         self.transforms = named_transforms(
-            list(transforms) if isinstance(transforms, torch.nn.ModuleList) else transforms
+            list(transforms) if isinstance(transforms, torch.nn.ModuleList) else transforms, sample_rate
         )
         self.distance = as_distance(distance)
         if layer is not None and isinstance(self.distance, AnswerDistance):
             raise InputError("A layer's output is not an answer. With layer, use a distance such as 'l2' or 'cosine'.")
         self.intensities = even_levels(11) if intensities is None else checks.as_levels(intensities)
         self.layer, self.class_names, self.options = layer, class_names, options
+        self.normalized_with, self.sample_rate = normalized_with, sample_rate
         Options.of(options)  # a bad one is refused now
 
     def scan(
@@ -150,6 +161,7 @@ class StructureProbe:
         """The probe's transforms and any others that the chains use; each chain as a condition; their names."""
         if not all(isinstance(chain, TransformChain) for chain in chains):
             raise InputError("chains is a number, or a list of TransformChain.")
+        chains = [at_rate(chain, self.sample_rate) for chain in chains] if self.sample_rate else chains
         transforms, names = list(self.transforms.values()), list(self.transforms)
         for step in dict.fromkeys(step for chain in chains for step, _ in chain.transforms):
             if step not in transforms:
@@ -169,6 +181,16 @@ class StructureProbe:
         ]
         return transforms, conditions, labels
 
+    def _data(self, x: Any, y: Any, observer: Observer, transforms: Sequence[Transform]) -> Data:
+        """Labels are optional: without `y` they are the data set's own, if it yields any."""
+        given: dict[str, Any] = {"normalized_with": self.normalized_with, "sample_rate": self.sample_rate}
+        door = partial(as_data, models=[observer], transforms=transforms, table=False, **given)
+        if y is None:
+            with suppress(InputError):  # any other fault is met again below
+                (data := door(x).in_any_range()).samples.head(1)
+                return data
+        return door(x, PREDICTED if y is None else y).in_any_range()
+
     def _run(
         self,
         model: Any,
@@ -184,15 +206,20 @@ class StructureProbe:
         steps = [(step,) for chain in chained for step in chain]
         conditions = sorted({(), *cells, *chained, *steps, *(search.conditions() if search else ())})
         with torch.inference_mode(False):
-            corpus = Corpus(x, y, transforms)
             observer = Observer(model, self.distance, self.layer, self.class_names)
-            device = choose_device(options.device, observer.model, data=data_device(x))
-            options = replace(options, device=device)
+            y, label_names = _numbered(y)
+            data = self._data(x, y, observer, transforms)
+            samples, by_answer = data.samples, search is not None and search.above is None
+            observer.needs_answer = observer.on_answers or by_answer or not data.is_unlabelled
+            options = replace(options, device=choose_device(options.device, observer.model, data=samples.device))
             with Study("probe", options, observer, modules=transforms) as study, observer.watching():
-                responses = Responses(study.engine, observer, corpus, transforms, conditions, search, options.seed)
-                settings = ("probe", transforms, conditions, search, corpus.labels)
+                engine = study.engine
+                engine.normalization = data.normalization  # and no task: the observer reads the outputs
+                responses = Responses(engine, observer, transforms, conditions, search, label_names, samples.is_grouped)
+                settings = ("probe", transforms, conditions, search, label_names, data.normalization)
                 job = Job(settings, responses, len(conditions), responses.replay)
-                (merged,) = study.run(corpus.samples, [job], shard_size=corpus.shard_size)
+                shard_size = rows_that_fit(_SHARD_ROWS, samples.row_elements, _SHARD_ELEMENTS)
+                (merged,) = study.run(samples, [job], shard_size=shard_size)
 
         place = {condition: index for index, condition in enumerate(conditions)}
         measured = {name: values.T for name, values in merged.arrays.items() if name not in _PER_SAMPLE}
@@ -207,7 +234,8 @@ class StructureProbe:
             of_chains = _chain_arrays(measured, chained, place)
             parts["interactions"] = InteractionResult(of_chains, axes={"chain": chain_names}, metadata=described)
         answers = [answer for header in merged.headers for answer in header.get("answers", ())]
-        lone_curve = len(corpus) == len(self.transforms) == 1 and not chains  # that it is flat proves nothing
+        answers = [answer for _, answer in sorted(zip(samples.places, answers, strict=False))]
+        lone_curve = len(samples) == len(self.transforms) == 1 and not chains  # that it is flat proves nothing
         result = ProbeResult(
             arrays,
             axes={"transform": list(self.transforms), "intensity": levels},
@@ -220,14 +248,11 @@ class StructureProbe:
             },
             provenance=study.provenance(
                 weights_sha256=weights_hash(observer.model),
+                **recorded(data.normalization),
                 distance=describe(self.distance),
                 transforms={name: " ".join(repr(transform).split()) for name, transform in self.transforms.items()},
             ),
-            findings=[
-                *_findings(merged, answers, observer, lone_curve=lone_curve),
-                *merged.findings,
-                *rate_findings(self.transforms.values()),
-            ],
+            findings=[*_findings(merged, answers, observer, lone_curve=lone_curve), *merged.findings],
             parts=parts,
         )
         return study.finish(result)
@@ -238,6 +263,17 @@ def random_chains(
 ) -> list[TransformChain]:
     transforms = list(probe.transforms.values())
     return TransformChain.generate_chains(transforms, max_length, intensities, count, _CHAIN_SEED + seed)
+
+
+def _numbered(y: Any) -> tuple[Any, list[str] | None]:
+    """Labels that are names, as their places in a list of those. Any others stay as they are."""
+    labels = y.tolist() if hasattr(y, "tolist") else y
+    if not isinstance(labels, list | tuple) or not (count := sum(isinstance(label, str) for label in labels)):
+        return y, None
+    if count < len(labels):
+        raise InputError(f"Of the {len(labels)} labels, only {count} are names. Give one name each.")
+    names, places = np.unique(labels, return_inverse=True)
+    return places, names.tolist()
 
 
 def _chain_arrays(

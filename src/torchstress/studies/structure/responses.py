@@ -17,13 +17,13 @@ from torchstress.runtime.replay import sketch
 from torchstress.runtime.samples import Shard
 from torchstress.runtime.shards import findings_header
 from torchstress.studies.structure.conditions import ChainGrid, Condition, Step, block_rows
-from torchstress.studies.structure.corpus import Corpus
 from torchstress.studies.structure.observer import Observer, distance_name
 from torchstress.studies.threshold import first_crossing
 from torchstress.studies.transform_checks import unrepeatable_transforms
 from torchstress.transforms.base import Transform
 
 _REPEATED_ROWS = 4
+_REPLAY_STRIDE = 8
 
 
 @dataclass(frozen=True)
@@ -58,56 +58,48 @@ class Responses:
 
     engine: Engine
     observer: Observer
-    corpus: Corpus
     transforms: Sequence[Transform]
     conditions: Sequence[Condition]
     search: ThresholdSearch | None
-    seed: int
-
-    def _labels(self, shard: Shard) -> list[int | str] | None:
-        labels = self.corpus.shard_labels(shard)
-        by_answer = self.search is not None and self.search.above is None
-        self.observer.needs_answer = self.observer.on_answers or labels is not None or by_answer
-        return labels
+    label_names: Sequence[str] | None
+    """What a shard's labels stand for, where they were given as names."""
+    is_grouped: bool
 
     def replay(self, shard: Shard) -> dict[str, Tensor]:
-        """The inputs, outputs and distances of a few samples under every condition."""
-        self._labels(shard)
-        seen: dict[str, Tensor] = {}
-        for places, rows in self.corpus.groups(shard):
-            clean = self._clean(rows.to(self.engine.device))
-            grid = ChainGrid(clean.x, clean.key, self.transforms, self.conditions)
+        """The inputs, outputs and distances of a few samples under every condition.
 
-            def observe(rows: slice, grid: ChainGrid = grid, clean: _Clean = clean) -> tuple[Tensor, ...]:
-                output = self.engine(x := grid.build(rows))
-                answer, _, omega = self._observe(clean, output, grid.samples(rows))
-                if self.observer.on_answers:
-                    omega = self.observer.answer_distances(clean.answer[grid.samples(rows)], answer)
-                return sketch(x), sketch(self.observer.lasting(output)), omega
+        Samples of many shapes make many small shards, so those after the first take the conditions in turns.
+        """
+        stride = _REPLAY_STRIDE if self.is_grouped and shard.span.start else 1
+        conditions = self.conditions[shard.span.start % min(stride, len(self.conditions)) :: stride]
+        clean = self._clean(shard.x.to(self.engine.device))
+        grid = ChainGrid(clean.x, clean.key, self.transforms, conditions)
 
-            inputs, outputs, omega = self.engine.map(len(grid), observe, clean.x[0].numel())
-            found = {"transformed inputs": inputs, "outputs": outputs, "distances": omega[None]}
-            seen |= {f"{name} ({places[0]})" if seen else name: values for name, values in found.items()}
-        return seen
+        def observe(rows: slice) -> tuple[Tensor, ...]:
+            output = self.engine(x := grid.build(rows))
+            answer, _, omega = self._observe(clean, output, grid.samples(rows))
+            if self.observer.on_answers:
+                omega = self.observer.answer_distances(clean.answer[grid.samples(rows)], answer)
+            return sketch(x), sketch(self.observer.lasting(output)), omega
+
+        inputs, outputs, omega = self.engine.map(len(grid), observe, clean.x[0].numel())
+        return {"transformed inputs": inputs, "outputs": outputs, "distances": omega[None]}
 
     def __call__(self, shard: Shard) -> Record:
-        labels = self._labels(shard)
-        order: list[int] = []
+        labels = None if shard.y is None else shard.y.tolist()
+        if labels and self.label_names:
+            labels = [self.label_names[label] for label in labels]
         blocks: list[dict[str, Tensor]] = []
         findings: list[Finding] = []
-        for places, rows in self.corpus.groups(shard):
-            size = block_rows(self.engine, rows[0].numel())
-            for block, x in zip(torch.tensor(places).split(size), rows.split(size), strict=True):
-                clean = self._clean(x.to(self.engine.device))
-                if labels is not None:
-                    self.observer.label_names([labels[place] for place in block.tolist()])  # refuse bad labels early
-                if not blocks and shard.span.start == 0:
-                    self.observer.check_features(clean.features)
-                    findings = self._repeatability(clean) + unrepeatable_transforms(self.transforms, clean.x, clean.key)
-                blocks.append(self._measure(clean))
-            order += places
-        back = torch.tensor(order).argsort()
-        arrays = {name: torch.cat([block[name] for block in blocks])[back] for name in blocks[0]}
+        for x in shard.x.split(block_rows(self.engine, shard.x[0].numel())):
+            clean = self._clean(x.to(self.engine.device))
+            if not blocks and labels:
+                self.observer.label_names(labels)  # refuse bad labels early
+            if not blocks and shard.span.start == 0:
+                self.observer.check_features(clean.features)
+                findings = self._repeatability(clean) + unrepeatable_transforms(self.transforms, clean.x, clean.key)
+            blocks.append(self._measure(clean))
+        arrays = {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
         header = findings_header(findings)
         answer = arrays.pop("answer")
         if self.observer.needs_answer:
@@ -136,7 +128,7 @@ class Responses:
                 "Samples are never padded. If the model needs one size, pad or cut inside it."
             ) from error
         checks.check_finite_output(usable, "of the clean input")
-        return _Clean(x, keys.content_key(x, self.seed), answer, features)
+        return _Clean(x, keys.content_key(x, self.engine.seed), answer, features)
 
     def _repeatability(self, clean: _Clean) -> list[Finding]:
         again = self._clean(clean.x[:_REPEATED_ROWS])
