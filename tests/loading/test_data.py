@@ -83,7 +83,7 @@ def test_class_indices(tmp_path, names, options, labels):
 
 def test_imagenet_sample_has_its_published_labels(shared_data):
     folder = ImageFolder(shared_data / "imagenet_sample" / "val")
-    assert [label for _, label in folder.items] == list(range(0, 1000, 5))
+    assert folder.targets == list(range(0, 1000, 5))
 
 
 def test_folder_faults_are_named(tmp_path):

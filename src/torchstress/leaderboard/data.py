@@ -18,7 +18,7 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.leaderboard import identity, imagenet
 from torchstress.leaderboard.protocols import CORRUPTIONS, SEVERITIES, Protocol
-from torchstress.loading.data import read_npz
+from torchstress.loading.data.arrays import read_npz
 from torchstress.loading.datasets import load_test_set
 from torchstress.loading.download import cache_dir, download, file_md5
 from torchstress.loading.images import Preprocess

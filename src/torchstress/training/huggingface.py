@@ -42,14 +42,7 @@ class RobustnessCallback(transformers.TrainerCallback):
         self._is_first = True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Called by the trainer. It warns now of what would lose the figures.
-
-        Args:
-            args: The `TrainingArguments`.
-            state: The `TrainerState`.
-            control: The `TrainerControl`.
-            **_: The trainer's other objects.
-        """
+        """Warns now of what would lose the figures."""
         if args.report_to and not self._is_first:
             message = (
                 f"The Trainer calls its loggers ({', '.join(args.report_to)}) before your callbacks, so they will miss "
@@ -61,16 +54,7 @@ class RobustnessCallback(transformers.TrainerCallback):
             warnings.warn(message, TorchstressWarning, stacklevel=2)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], model: Any, **_: Any) -> None:
-        """Called by the trainer, on every rank. It measures if `logs` are those of an evaluation.
-
-        Args:
-            args: The `TrainingArguments`.
-            state: The `TrainerState`.
-            control: The `TrainerControl`.
-            logs: The very dict that `on_evaluate` and the choice of the best model then read. It is added to.
-            model: The model, without its distributed wrapper.
-            **_: The trainer's other objects.
-        """
+        """Adds to an evaluation's `logs`, the very dict that `on_evaluate` and the choice of the best model read."""
         timed = [name.removesuffix("_runtime") for name in logs if name.endswith("_runtime")]
         prefix = next((name for name in timed if name != "train" and f"{name}_samples_per_second" in logs), None)
         if prefix is None:

@@ -14,7 +14,6 @@ from torchstress.core.findings import warn
 from torchstress.loading import datasets
 from torchstress.loading.data import by_task
 from torchstress.loading.data.arrays import ImageArray, first_rows, load_npz, warn_of_size
-from torchstress.loading.data.arrays import read_npz as read_npz
 from torchstress.loading.data.boxes import load_boxes
 from torchstress.loading.data.classes import check_class_count
 from torchstress.loading.data.classes import read_class_names as read_class_names
@@ -104,8 +103,7 @@ def load_data(
     _refuse_unused({"image_root": image_root} if kind != "manifest" else {}, "applies to manifests")
     _refuse_unused({"split": split} if kind != "hf" else {}, "applies to Hugging Face data sets")
     if listing is not None:
-        build = ImageFolder if kind == "folder" and labelled else ImageSet
-        return build.from_listing(listing, preprocess, n_classes=count_classes, model_classes=model_classes, **options)
+        return ImageSet(listing, preprocess, n_classes=count_classes, model_classes=model_classes, **options)
     if kind == "items":
         return SizedItems(spec, preprocess, **named, **options)
     array = _array(os.fspath(spec), labelled, limit, value_range, bands)

@@ -1,12 +1,10 @@
 """Data for the tasks whose targets are not one class: masks, maps, numbers and sets of labels."""
 
-import hashlib
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +34,8 @@ class VectorSet(ImageSet):
     def __getitem__(self, position: int) -> tuple[Tensor, Tensor]:
         return super().__getitem__(position), self.values[position]
 
-    @cached_property
-    def source_fingerprint(self) -> str:
-        """A hash of the files' bytes and of the targets."""
-        return hashlib.sha256(super().source_fingerprint.encode() + self.values.numpy().tobytes()).hexdigest()
+    def _target_bytes(self) -> bytes:
+        return self.values.numpy().tobytes()
 
 
 def load_for_task(

@@ -54,18 +54,6 @@ class ImageFolder(ImageSet):
             listing, preprocess, classes=classes, n_classes=n_classes, limit=limit, value_range=value_range, bands=bands
         )
 
-    @property
-    def root(self) -> Path:
-        """The folder that is read."""
-        return Path(str(self._listing.root))
-
-    @property
-    def items(self) -> list[tuple[Path, int]]:
-        """Each image's file and label."""
-        return [
-            (self.root / self._listing.ids[row], label) for row, label in zip(self._rows, self.targets, strict=True)
-        ]
-
 
 def list_folder(root: Path, *, labelled: bool = True) -> Listing:
     if not root.is_dir():

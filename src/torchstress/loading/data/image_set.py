@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -51,16 +51,7 @@ class ImageSet(Dataset[Any]):
 
     An image is uint8 `[C, H, W]`, or float32 in [0, 1] where its file has more than 8 bits. `ids` names each sample,
     `columns` holds what else is known about it, as text, and `findings` what was odd about the files.
-
-    Args:
-        listing: The samples' ids, labels and columns, and how to read each image.
-        preprocess: The resize and crop. By default there is none.
-        classes: The model's class names, in the order of its outputs.
-        n_classes: The number of the model's outputs, or a function that finds it from one image.
-        model_classes: Class names that the model brings itself. They serve as `classes` if the labels are among them.
-        limit: Keep only this many images, evenly spread over the classes.
-        value_range: The stored values of black and white, for images with more than 8 bits.
-        bands: The number of channels that the model takes. With 4, an alpha channel is kept.
+    The options are those of `load_data`.
     """
 
     def __init__(
@@ -91,22 +82,6 @@ class ImageSet(Dataset[Any]):
         for finding in self.findings:
             warnings.warn(str(finding), TorchstressWarning, stacklevel=3)
 
-    @classmethod
-    def from_listing(cls, listing: Listing, preprocess: Preprocess, **options: Any) -> Self:
-        """Make a data set without the subclass's own constructor, which would make the listing.
-
-        Args:
-            listing: The samples' ids, labels and columns, and how to read each image.
-            preprocess: The resize and crop. By default there is none.
-            **options: `classes`, `n_classes`, `model_classes`, `limit`, `value_range` and `bands`, as in `ImageSet`.
-
-        Returns:
-            The data set.
-        """
-        data = cls.__new__(cls)
-        ImageSet.__init__(data, listing, preprocess, **options)
-        return data
-
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -134,15 +109,7 @@ class ImageSet(Dataset[Any]):
         return str(self._listing.root), tuple(self.ids)
 
     def read_with(self, others: Sequence["ImageSet"], positions: Sequence[int]) -> list[tuple[Any, ...]]:
-        """Read the same samples of several data sets, and decode a file that they share only once.
-
-        Args:
-            others: Data sets as long as this one.
-            positions: The places of the samples.
-
-        Returns:
-            The items of this data set, and then those of each other one.
-        """
+        """The items of this data set, and then those of each other one. A file that they share is decoded once."""
 
         def read(position: int) -> list[Any]:
             with decoding_once():
@@ -152,7 +119,7 @@ class ImageSet(Dataset[Any]):
 
     @cached_property
     def source_fingerprint(self) -> str:
-        """A hash of the files' bytes and labels. It is the same under any preprocessing and class order."""
+        """A hash of the files' bytes and targets. It is the same under any preprocessing and class order."""
         labels = self._listing.labels
 
         def digest(row: int) -> bytes:
@@ -162,9 +129,14 @@ class ImageSet(Dataset[Any]):
             return hashlib.sha256(content).digest() + label.encode()
 
         try:
-            return hashlib.sha256(b"".join(in_threads(digest, self._rows))).hexdigest()
+            files = hashlib.sha256(b"".join(in_threads(digest, self._rows))).hexdigest()
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Replace or remove that file.") from error
+        return hashlib.sha256(files.encode() + targets).hexdigest() if (targets := self._target_bytes()) else files
+
+    def _target_bytes(self) -> bytes:
+        """Of targets that the listing does not hold."""
+        return b""
 
     def _name(self, position: int) -> str:
         return printable(os.path.join(str(self._listing.root), self.ids[position]))

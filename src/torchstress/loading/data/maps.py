@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -120,11 +119,8 @@ class MapSet(ImageSet):
         padded[: values.shape[0], : values.shape[1]] = values
         return self._read(position), torch.from_numpy(padded)
 
-    @cached_property
-    def source_fingerprint(self) -> str:
-        """A hash of the bytes of the images and of their maps."""
-        maps = in_threads(lambda place: hashlib.sha256(self._files[place].read_bytes()).digest(), range(len(self)))
-        return hashlib.sha256(super().source_fingerprint.encode() + b"".join(maps)).hexdigest()
+    def _target_bytes(self) -> bytes:
+        return b"".join(in_threads(lambda at: hashlib.sha256(self._files[at].read_bytes()).digest(), range(len(self))))
 
 
 class DepthSet(MapSet):

@@ -1,10 +1,8 @@
 """The data set that both kinds of annotation become."""
 
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -104,11 +102,8 @@ class BoxImages(ImageSet):
             )
         return size
 
-    @cached_property
-    def source_fingerprint(self) -> str:
-        """A hash of the files' bytes and their annotations. It is the same under any class order."""
-        objects = b"".join(b"%d:" % row + self._annotations.objects[row].tobytes() for row in self._rows)
-        return hashlib.sha256(super().source_fingerprint.encode() + objects).hexdigest()
+    def _target_bytes(self) -> bytes:
+        return b"".join(b"%d:" % row + self._annotations.objects[row].tobytes() for row in self._rows)
 
 
 def _plain(name: str) -> str:
