@@ -161,6 +161,14 @@ def test_all_studies_agree_on_the_clean_verdicts_or_refuse_as_the_manual_says(ki
             assert verdicts.tolist() == right, name
 
 
+@pytest.mark.parametrize("study", [ts.robustness_curve, ts.worst_case, ts.diagnose])
+def test_agreement_is_not_called_accuracy(study):
+    case = case_of("tensor", "predicted")
+    result = study(case.model, *case.data, attack="fgsm")
+    shown = repr([result.verdict(), result.sections(), result.rows()])
+    assert not re.search("[Aa]ccuracy|is right on|classified correctly", shown)
+
+
 def test_token_ids_reach_the_model_and_the_transform_as_they_are():
     model, ids = Pooled("token ids").half(), torch.tensor([[399, 257, 1, 2, 3, 4]] * N)
     seen = []

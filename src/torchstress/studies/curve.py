@@ -13,11 +13,12 @@ from torchstress.attacks.min_norm.radii import COPIES, smallest_perturbations
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.findings import distinct, inaccuracy
+from torchstress.core.rate import Rate
 from torchstress.core.records import Record
 from torchstress.core.result import Result
 from torchstress.core.sections import Curve, Curves, Section, Table
 from torchstress.core.stats import share, wilson_interval
-from torchstress.core.text import eps_text, percent, percent_with_interval
+from torchstress.core.text import eps_text, percent
 from torchstress.data.base import Data
 from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.samples import Shard
@@ -77,12 +78,10 @@ class RobustnessCurve(Result):
         return eps_text(eps, self.metadata["norm"])
 
     def rows(self) -> list[dict[str, Any]]:
-        robust = self._robust(self.eps)
-        columns = (values.tolist() for values in (share(robust), *wilson_interval(robust)))
         shared = {"attack": self.metadata["attack"], "norm": self.metadata["norm"], "n_samples": len(self.radius)}
         return [
-            {**shared, "eps": eps, "accuracy": value, "accuracy_low": low, "accuracy_high": high, "is_estimate": True}
-            for eps, value, low, high in zip(self.eps, *columns, strict=True)
+            {**shared, "eps": eps, **Rate.of(robust).columns(measure_name(self.metadata)), "is_estimate": True}
+            for eps, robust in zip(self.eps, self._robust(self.eps), strict=True)
         ]
 
     def verdict(self) -> list[str]:
@@ -104,21 +103,13 @@ class RobustnessCurve(Result):
 
     def sections(self) -> list[Section]:
         grid = sorted({*self.eps, *(self.eps[-1] * point / (_PLOT_POINTS - 1) for point in range(_PLOT_POINTS))})
-        robust, norm = self._robust(grid), self.metadata["norm"]
-        low, high = wilson_interval(robust)
-        curve = Curve(self.metadata["model_name"], grid, share(robust).tolist(), low.tolist(), high.tolist())
+        robust, name, measure = self._robust(grid), self.metadata["model_name"], measure_name(self.metadata)
+        curve = Curve(name, grid, *(values.tolist() for values in (share(robust), *wilson_interval(robust))))
         caption = f"{len(self.radius):,} samples, attack {self.metadata['attack']} (estimate), with 95% intervals."
-        plot = Curves({"Accuracy under attack": [curve]}, f"eps ({norm})", "accuracy", percent=True, caption=caption)
-        lines = [
-            [self._text(row["eps"]), percent_with_interval(row["accuracy"], row["accuracy_low"], row["accuracy_high"])]
-            for row in self.rows()
-        ]
-        return [
-            Section(
-                f"{self.title} of {self.metadata['model_name']}",
-                [plot, Table([f"eps ({norm})", "accuracy (95% interval)"], lines)],
-            )
-        ]
+        axis = f"eps ({self.metadata['norm']})"
+        plot = Curves({f"{measure.capitalize()} under attack": [curve]}, axis, measure, percent=True, caption=caption)
+        lines = [[self._text(eps), Rate.of(self._robust([eps])[0]).text()] for eps in self.eps]
+        return [Section(f"{self.title} of {name}", [plot, Table([axis, f"{measure} (95% interval)"], lines)])]
 
 
 def robustness_curve(
@@ -168,9 +159,8 @@ def robustness_curve(
             data, task = setup.data, setup.task
             compute = partial(_measure, study.engine, data, chosen, levels)
             settings = ("curve", data.task_key, chosen, data.threat, levels)
-            job = Job(
-                settings, compute, setup.work, partial(replay_model, setup, study.engine), setup.trial(study.engine)
-            )
+            replay = partial(replay_model, setup, study.engine)
+            job = Job(settings, compute, setup.work, replay, setup.trial(study.engine))
             (merged,) = study.run(data.samples, [job], shard_size=setup.shard_size(study, COPIES))
     result = RobustnessCurve(
         merged.arrays,

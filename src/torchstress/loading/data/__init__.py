@@ -17,7 +17,7 @@ from torchstress.loading.data.arrays import ImageArray, first_rows, load_npz, wa
 from torchstress.loading.data.boxes import load_boxes
 from torchstress.loading.data.classes import check_class_count
 from torchstress.loading.data.classes import read_class_names as read_class_names
-from torchstress.loading.data.folders import ImageFolder, list_folder
+from torchstress.loading.data.folders import list_folder
 from torchstress.loading.data.hugging_face import is_saved_dataset, list_dataset, one_split, open_dataset
 from torchstress.loading.data.image_set import ImageSet, Listing
 from torchstress.loading.data.items import SizedItems

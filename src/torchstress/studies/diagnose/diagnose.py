@@ -9,7 +9,7 @@ from torchstress.attacks.base import UNSTATED_BOUNDS, Attack
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.core.provenance import provenance
-from torchstress.data.base import DataOptions
+from torchstress.data.base import PREDICTED, DataOptions
 from torchstress.runtime.adapters.normalization import recorded
 from torchstress.runtime.checks.model import on_device
 from torchstress.runtime.checks.outcome import Outcome, findings_of
@@ -124,6 +124,7 @@ def diagnose(
             "norm": threat.norm,
             "eps": eps,
             "passes": engine.passes.total,
+            **({"labels": PREDICTED} if data.is_unlabelled else {}),
             "checks": [asdict(outcome) for outcome in outcomes],
         },
         provenance=provenance(

@@ -56,9 +56,10 @@ class Diagnosis(Result):
 
     def sections(self) -> list[Section]:
         right = int((self.arrays["prediction"] == self.arrays["label"]).sum())
+        scored = f"of which {percent(right / self.n_samples)} are classified correctly"
         facts = {
             "Threat": self._threat(),
-            "Samples": f"{self.n_samples:,}, of which {percent(right / self.n_samples)} are classified correctly",
+            "Samples": f"{self.n_samples:,}, {'without labels' if 'labels' in self.metadata else scored}",
             "Model passes": f"{self.passes:,}",
         }
         rows = [

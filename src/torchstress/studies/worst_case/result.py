@@ -7,10 +7,11 @@ from torch import Tensor
 
 from torchstress.core import stats
 from torchstress.core.findings import inaccuracy
+from torchstress.core.rate import Rate
 from torchstress.core.result import Result
 from torchstress.core.sections import Bars, Block, Example, Facts, Gallery, Section, Table
-from torchstress.core.text import eps_text, percent, percent_with_interval
-from torchstress.studies.sweep.evaluation import answer_texts
+from torchstress.core.text import eps_text, percent
+from torchstress.studies.sweep.evaluation import answer_texts, measure_name
 
 _MIXES_SHOWN = 12
 
@@ -52,8 +53,7 @@ class WorstCaseResult(Result):
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval for `accuracy`."""
-        low, high = stats.wilson_interval(self.correct)
-        return float(low), float(high)
+        return Rate.of(self.correct).interval
 
     @property
     def clean_accuracy(self) -> float:
@@ -66,15 +66,7 @@ class WorstCaseResult(Result):
         return int(self.metadata["passes"])
 
     def mix(self, sample: int) -> dict[str, float]:
-        """Say what fooled the model on one sample.
-
-        Args:
-            sample: Its index.
-
-        Returns:
-            The intensity of each transform that was needed, and the size of any "pixel attack". Empty if the model was
-            not fooled.
-        """
+        """What fooled the model on the sample of that index: each needed intensity, and the pixel attack's size."""
         if self.correct[sample] or not self.arrays["clean_correct"][sample]:
             return {}
         values = [*self.intensities[sample].tolist(), float(self.arrays["pixel_size"][sample])]
@@ -99,15 +91,16 @@ class WorstCaseResult(Result):
         ]
 
     def verdict(self) -> list[str]:
-        sentences = [
-            f"{self.metadata['model_name']} is right on {percent(self.clean_accuracy)} of {len(self.correct):,} clean "
-            f"samples, and on {percent(self.accuracy)} in the worst conditions found for each (an estimate)."
-        ]
+        count = f"{len(self.correct):,}"
+        claim = f"is right on {percent(self.clean_accuracy)} of {count} clean samples, and on {percent(self.accuracy)}"
+        if measure_name(self.metadata) != "accuracy":
+            claim = f"keeps its clean prediction on {percent(self.accuracy)} of {count} samples"
+        sentences = [f"{self.metadata['model_name']} {claim} in the worst conditions found for each (an estimate)."]
         if doubt := inaccuracy(self.metadata["model_name"], self.findings):
             return sentences + doubt
         if mixes := self.mixes():
-            name, count = next(iter(mixes.items()))
-            sentences.append(f"The commonest cause, {name}, accounts for {count:,} of {int(self.broken.sum()):,}.")
+            name, most = next(iter(mixes.items()))
+            sentences.append(f"The commonest cause, {name}, accounts for {most:,} of {int(self.broken.sum()):,}.")
         return sentences
 
     def _condition_table(self) -> Table:
@@ -131,8 +124,8 @@ class WorstCaseResult(Result):
     def sections(self) -> list[Section]:
         attack, norm = self.metadata["attack"], self.metadata["norm"]
         facts = {
-            "Clean accuracy": percent(self.clean_accuracy),
-            "Worst case (95% interval)": percent_with_interval(self.accuracy, *self.interval),
+            f"Clean {measure_name(self.metadata)}": percent(self.clean_accuracy),
+            "Worst case (95% interval)": Rate.of(self.correct).text(),
             "Pixel attack": "none" if attack == "none" else f"{attack}, {norm} {eps_text(self.metadata['eps'], norm)}",
             "Model passes": f"{self.passes:,}",
         }
