@@ -8,7 +8,11 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.utils import data
 
@@ -193,3 +197,18 @@ def test_a_forest_has_the_curve_of_its_exact_attack():
         robust = ts.attacks.build("exact", eps)(forest, rows, labels).robust
         assert 0 < robust.sum() < len(rows)
         assert (curve.radius > eps).tolist() == robust.tolist()
+
+
+def test_a_sweep_of_a_pipeline_on_a_frame_with_text_resumes(tmp_path):
+    frame = pd.DataFrame({"length": range(12), "kind": ["a", "b"] * 6})
+    labels = ["spam" if length > 5 else "ham" for length in frame.length]
+    columns = make_column_transformer(("passthrough", ["length"]), (OneHotEncoder(), ["kind"]))
+    model = make_pipeline(columns, DecisionTreeClassifier(random_state=0)).fit(frame, labels)
+    given = {"attack": "hopskipjump", "eps": 2, "checkpoint_dir": tmp_path}
+    first = ts.sweep(model, frame, labels, ["none"], [1], **given)
+    stored = sorted(tmp_path.rglob("*"))
+    again = ts.sweep(model, frame, labels, ["none"], [1], **given)
+    assert sorted(tmp_path.rglob("*")) == stored
+    for result in (first, again):
+        assert result.correct.flatten().tolist() == [not 4 <= length <= 7 for length in range(12)]
+        assert result.metadata["class_names"] == ["ham", "spam"]

@@ -119,6 +119,8 @@ class _Hasher:
                 if value.dtype.hasobject
                 else value.tobytes()
             )
+        elif hasattr(type(value), "to_numpy") and not hasattr(value, "iloc"):  # a pandas index, or a column's values
+            self.add(value.to_numpy())
         elif isinstance(value, nn.Module):
             while (inner := _wrapped(value)) is not value:
                 self._add_wrapper(value, inner)

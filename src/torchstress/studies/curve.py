@@ -104,7 +104,8 @@ class RobustnessCurve(Result):
     def sections(self) -> list[Section]:
         grid = sorted({*self.eps, *(self.eps[-1] * point / (_PLOT_POINTS - 1) for point in range(_PLOT_POINTS))})
         robust, name, measure = self._robust(grid), self.metadata["model_name"], measure_name(self.metadata)
-        curve = Curve(name, grid, *(values.tolist() for values in (share(robust), *wilson_interval(robust))))
+        low, high = wilson_interval(robust)
+        curve = Curve(name, grid, share(robust).tolist(), low.tolist(), high.tolist())
         caption = f"{len(self.radius):,} samples, attack {self.metadata['attack']} (estimate), with 95% intervals."
         axis = f"eps ({self.metadata['norm']})"
         plot = Curves({f"{measure.capitalize()} under attack": [curve]}, axis, measure, percent=True, caption=caption)

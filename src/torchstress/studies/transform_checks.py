@@ -21,8 +21,8 @@ def unrepeatable_transforms(transforms: Iterable[Transform | None], x: Tensor, k
     if not (names := [t.name for t in own if not torch.allclose(apply(t), apply(t), atol=1e-5, equal_nan=True)]):
         return []
     evidence = f"{', '.join(names)} gave two different results for one sample, so this run will not repeat."
-    mend = "Draw from the global generators (np.random.normal, torch.randn), which each run seeds."
-    return [Finding("unrepeatable-transform", evidence, mend)]
+    fix = "Draw from the global generators (np.random.normal, torch.randn), which each run seeds."
+    return [Finding("unrepeatable-transform", evidence, fix)]
 
 
 def _is_users_code(module: torch.nn.Module) -> bool:

@@ -59,8 +59,8 @@ class Contest:
             outcomes += [self._black_box(), self._growing_eps()]
         failed = int(self.reached.isnan().sum())
         seen = f"{failed} of {len(self.problem)} samples gave NaN or infinite outputs within eps."
-        mend = "Look for a root, log or division in the model, or narrow the bounds; in float16, try float32."
-        return [*outcomes, judged("non-finite-outputs", failed > 0, seen, mend)]
+        fix = "Look for a root, log or division in the model, or narrow the bounds; in float16, try float32."
+        return [*outcomes, judged("non-finite-outputs", failed > 0, seen, fix)]
 
     def _standing(self) -> Tensor:
         """The unbroken rows, those that came closest first."""

@@ -56,7 +56,7 @@ class SweepPlan:
         norm: str | Norm | None,
     ) -> None:
         self.transforms = named_transforms(transforms, options.get("sample_rate"))
-        self.levels = checks.as_levels(DEFAULT_LEVELS if levels is None else levels)
+        self.levels = checks.as_levels(DEFAULT_LEVELS if levels is None else levels, "intensities")
         has_eps, steps = eps is not None or eps_fn is not None, self.transforms.values()
         data, self.attack, self.options = enter(
             models, x, y, options, attack=attack, norm=norm, has_eps=has_eps, transforms=steps

@@ -141,5 +141,5 @@ def masking_findings(result: TransferResult) -> list[Finding]:
         if stats.paired_test(robust[own, victim], robust[best, victim]).p_value < _SIGNIFICANCE / len(robust) ** 2:
             theirs, ours = (percent(float(accuracy[at, victim])) for at in (best, own))
             seen.append(f"Examples from {result.sources[best]} leave {name} at {theirs}, and its own at {ours}.")
-    mend = "Its gradients mislead the attack, so the white-box figure is too high. Run torchstress.diagnose on it."
-    return [Finding("transfer-beats-white-box", " ".join(seen), mend)] if seen else []
+    fix = "Its gradients mislead the attack, so the white-box figure is too high. Run torchstress.diagnose on it."
+    return [Finding("transfer-beats-white-box", " ".join(seen), fix)] if seen else []
