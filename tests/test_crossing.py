@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -212,3 +213,35 @@ def test_a_sweep_of_a_pipeline_on_a_frame_with_text_resumes(tmp_path):
     for result in (first, again):
         assert result.correct.flatten().tolist() == [not 4 <= length <= 7 for length in range(12)]
         assert result.metadata["class_names"] == ["ham", "spam"]
+
+
+def test_an_image_in_a_fast_sweep_takes_a_short_way_past_sound_and_tables():
+    package, files, depths = str(Path(ts.__file__).parent), set(), {}
+    torch.manual_seed(0)
+    model, x = Pooled("tensor"), torch.rand(8, 3, 8, 8)
+    y = model(x).argmax(1)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name != "<module>" and frame.f_code.co_filename.startswith(package):
+            files.add(frame.f_code.co_filename.removeprefix(package))
+
+    def count(*_):
+        frame, ours = sys._getframe(), []
+        while frame := frame.f_back:
+            ours += [frame.f_code.co_qualname] * frame.f_code.co_filename.startswith(package)
+        depths[len(ours)] = ours[::-1]
+
+    def run():
+        ts.sweep(model, x, y, ["noise"], [0, 1], attack="fast")
+
+    run()  # so that no import is taken for work
+    model.register_forward_pre_hook(count)
+    previous = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(previous)
+    assert "/data/base.py" in files
+    assert not [file for file in files if re.search("sound|waveform|audio|tabular|data/table", file)]
+    assert max(depths) <= 16, " > ".join(depths[max(depths)])

@@ -467,7 +467,7 @@ class Attack:
             found = self.search(*self._as_searched(engine, todo))
             pieces.append((rows, *recheck(engine, todo, found, search_again)))
             found, todo = replace(found, candidates=x, scored=None), problem  # frees the search's copies
-        x_adv, adv_logits = pieces[0][1:] if is_whole else filled_in(problem, pieces)
+        x_adv, adv_logits = pieces[-1][1:] if is_whole else filled_in(problem, pieces)
 
         arrays = {"x_adv": x_adv, "logits": adv_logits, "clean_logits": logits, "clean_correct": correct}
         arrays["robust"] = correct & aim.correct(adv_logits, aimed_at)

@@ -55,8 +55,10 @@ class Attacker(Protocol):
 
     name: str
     threat: Threat
-    constraints: Any
     classes: Sequence[Any] | None
+
+    @property
+    def constraints(self) -> Any: ...
 
     @property
     def needs(self) -> str: ...

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchstress.core.result import Result
+from torchstress.core.result import Field, Result
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import eps_text, percent
 
@@ -16,11 +16,8 @@ class Diagnosis(Result):
 
     kind = "probing.diagnosis"
     title = "Diagnosis"
-
-    @property
-    def passes(self) -> int:
-        """Forward and backward passes spent, one for each sample."""
-        return int(self.metadata["passes"])
+    passes = Field[int]()
+    """Forward and backward passes spent, one for each sample."""
 
     @property
     def n_samples(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchstress.core import stats
 from torchstress.core.findings import inaccuracy
 from torchstress.core.rate import Rate
-from torchstress.core.result import Result
+from torchstress.core.result import Field, Result
 from torchstress.core.sections import Bars, Block, Example, Facts, Gallery, Section, Table
 from torchstress.core.text import eps_text, percent
 from torchstress.studies.sweep.evaluation import answer_texts, measure_name
@@ -24,6 +24,8 @@ class WorstCaseResult(Result):
 
     kind = "probing.worst_case"
     title = "Worst-case transforms"
+    passes = Field[int]()
+    """Forward and backward passes spent, one for each sample."""
 
     @property
     def transforms(self) -> list[str]:
@@ -59,11 +61,6 @@ class WorstCaseResult(Result):
     def clean_accuracy(self) -> float:
         """The accuracy on the clean samples, from 0 to 1."""
         return float(stats.share(self.arrays["clean_correct"]))
-
-    @property
-    def passes(self) -> int:
-        """Forward and backward passes spent, one for each sample."""
-        return int(self.metadata["passes"])
 
     def mix(self, sample: int) -> dict[str, float]:
         """What fooled the model on the sample of that index: each needed intensity, and the pixel attack's size."""
