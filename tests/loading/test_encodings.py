@@ -6,6 +6,7 @@ TEXTS = [
     "",
     "5 €\n",
     "°C\n",
+    "tea\ncafé",
     "a,b\n" + "1,2\n" * 60_000 + "é,3\n",
     "é\x1a\x1a\x01\n",
     'page,label\n<meta charset="windows-1252">é,0\n',
