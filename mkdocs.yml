@@ -71,6 +71,7 @@ nav:
       - architecture.md
   - API reference:
       - api/torchstress.md
+      - api/results.md
       - api/attacks.md
       - api/tasks.md
       - api/transforms.md
@@ -82,4 +83,3 @@ nav:
       - api/params.md
       - api/rl.md
       - api/security.md
-      - api/core.md

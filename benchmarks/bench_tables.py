@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness import print_machine, print_ratio
-from torchstress.loading.tables import read_table
+from torchstress.loading.tables.read import read_table
 
 
 def tables(rng):

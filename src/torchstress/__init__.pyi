@@ -11,7 +11,6 @@ from . import testing as testing
 from . import threats as threats
 from . import training as training
 from . import transforms as transforms
-from .core.distances.label_distances import AnswerDistance as AnswerDistance
 from .core.distances.label_distances import EditDistance as EditDistance
 from .core.distances.label_distances import HierarchyDistance as HierarchyDistance
 from .core.distances.label_distances import TableDistance as TableDistance
@@ -28,7 +27,6 @@ from .core.result import Result as Result
 from .core.result import load as load
 from .core.version import __version__ as __version__
 from .leaderboard.board import Leaderboard as Leaderboard
-from .leaderboard.client import LeaderboardComparison as LeaderboardComparison
 from .leaderboard.client import RobustBenchClient as RobustBenchClient
 from .leaderboard.client import validate_protocol as validate_protocol
 from .leaderboard.evaluation import robustbench_eval as robustbench_eval
@@ -37,15 +35,11 @@ from .leaderboard.verification import verify as verify
 from .loading.normalized import Normalized as Normalized
 from .runtime.adapters.copies import WithGradientsOf as WithGradientsOf
 from .runtime.cost import Budget as Budget
-from .runtime.placement import ModelMemoryManager as ModelMemoryManager
-from .runtime.study import RunOptions as RunOptions
 from .studies.compare.compare import compare as compare
 from .studies.curve import robustness_curve as robustness_curve
 from .studies.diagnose.diagnose import diagnose as diagnose
 from .studies.experiment.experiment import CompositionalExperiment as CompositionalExperiment
 from .studies.structure.probe import StructureProbe as StructureProbe
-from .studies.sweep.evaluation import EvaluationResult as EvaluationResult
-from .studies.sweep.result import SweepResult as SweepResult
 from .studies.sweep.results import CompositionalResults as CompositionalResults
 from .studies.sweep.sweep import sweep as sweep
 from .studies.transfer.transfer import transfer as transfer

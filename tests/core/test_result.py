@@ -12,6 +12,7 @@ import torchstress as ts
 from tests.support.models import classified
 from torchstress.core import records
 from torchstress.core.result import _KINDS
+from torchstress.studies.sweep.result import SweepResult
 
 STORED = Path(__file__).parents[1] / "formats"
 
@@ -25,7 +26,7 @@ def result():
 def test_saving_loses_nothing(result, tmp_path, name):
     result.save(tmp_path / name)
     loaded = ts.load(tmp_path / name)
-    assert type(loaded) is ts.SweepResult
+    assert type(loaded) is SweepResult
     assert (loaded.axes, loaded.metadata, loaded.provenance) == (result.axes, result.metadata, result.provenance)
     torch.testing.assert_close(loaded.arrays, result.arrays, atol=0, rtol=0)
 

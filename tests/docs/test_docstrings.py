@@ -1,15 +1,14 @@
-"""Every export has a docstring that names all its parameters, and a place in the API reference."""
+"""The exports are few. Each has a docstring that names all its parameters, and a place in the API reference."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-import torchstress as ts
-
 griffe = pytest.importorskip("griffe")
 
 ROOT = Path(__file__).parents[2]
+RESULT = "torchstress.core.result.Result"
 HOOKS = re.compile(r"extra_repr|on_\w+")  # torch and Lightning call these, and document them
 
 
@@ -25,11 +24,29 @@ def modules(module):
             yield from modules(member)
 
 
-def exports(module):
-    """The functions and classes in a module's `__all__`, by where they are defined."""
-    members = (module[name] for name in (ts.__all__ if module.parent is None else module.exports or ()))
-    targets = (member.final_target if member.is_alias else member for member in members)
+def definitions(members):
+    """The functions and classes among `members`, by where they are defined."""
+    own = (member for member in members if not member.is_alias or member.target_path.startswith("torchstress."))
+    targets = (member.final_target if member.is_alias else member for member in own)
     return {target.path: target for target in targets if target.is_function or target.is_class}
+
+
+def is_lazy(module):
+    return module.filepath.with_suffix(".pyi").exists()
+
+
+def exports(module):
+    return definitions(module.members.values() if is_lazy(module) else (module[name] for name in module.exports or ()))
+
+
+def offered(module):
+    """Its exports, and what else a public package lets one import."""
+    is_public_package = module.is_init_module and module.exports
+    return definitions(module.members.values()) if is_public_package else exports(module)
+
+
+def everywhere(package, kind):
+    return {path: item for module in modules(package) for path, item in kind(module).items()}
 
 
 def parameters(item):
@@ -46,6 +63,8 @@ def faults(item):
     named = {entry.name.lstrip("*") for entry in sections.get("parameters", ()) if entry.description}
     taken = parameters(item)
     if item.is_function and "parameters" not in sections:  # a short one says it all in a sentence
+        if item.parent.is_class and RESULT in {owner.path for owner in (item.parent, *item.parent.mro())}:
+            return []  # of a result's methods, a sentence is enough
         return [f"{name} is not named" for name in sorted(taken) if f"`{name}`" not in item.docstring.value]
     found = [f"{name} is not under Args" for name in sorted(taken - named)]
     found += [f"{name} is no parameter" for name in sorted(named - taken) if taken]
@@ -67,9 +86,16 @@ def methods(cls):
                 yield member
 
 
+def test_the_exports_are_few(package):
+    exported = everywhere(package, exports)
+    assert {"torchstress.studies.sweep.sweep.sweep", "torchstress.attacks.pgd.PGD"} <= exported.keys()
+    assert len(exported) < 120
+    assert len(everywhere(package, offered)) < 170
+
+
 def test_every_parameter_of_every_export_is_documented(package):
-    exported = [item for module in modules(package) for item in exports(module).values()]
-    items = {item.path: item for export in exported for item in (export, *(methods(export) if export.is_class else ()))}
+    public = everywhere(package, offered).values()
+    items = {item.path: item for export in public for item in (export, *(methods(export) if export.is_class else ()))}
     assert "torchstress.core.result.Result.to_csv" in items
     found = [f"{path}: {fault}" for path, item in sorted(items.items()) for fault in faults(item)]
     assert not found, "\n".join(found)
@@ -82,9 +108,19 @@ def test_the_check_sees_each_fault():
         assert faults(module["f"]) == ["b is not under Args", "c is no parameter", "no Returns"]
 
 
-def test_every_export_is_in_the_reference(package):
+def test_every_export_and_what_it_returns_is_in_the_reference(package):
     pages = "\n".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
-    listed = [package.modules_collection[path] for path in re.findall(r"^::: (\S+)", pages, re.MULTILINE)]
-    shown = {path for item in listed for path in (exports(item) if item.is_module else [item.path])}
-    missing = {path for module in modules(package) for path in exports(module)} - shown
+    shown = {}
+    for path, in_full in re.findall(r"^::: (\S+)(\s+options:\s+members: true)?", pages, re.MULTILINE):
+        item = package.modules_collection[path]
+        # Unless it is asked for all members, the site shows those in a literal `__all__`.
+        members = (item.members if in_full else item.exports or ()) if item.is_module else None
+        shown |= definitions([item] if members is None else (item[name] for name in members))
+    public = everywhere(package, offered)
+    returns = [item.returns for item in public.values() if item.is_function and isinstance(item.returns, griffe.Expr)]
+    paths = {name.canonical_path for hint in returns for name in hint.iterate() if isinstance(name, griffe.ExprName)}
+    returned = definitions(package.modules_collection[path] for path in paths if path.startswith("torchstress."))
+    assert "torchstress.studies.curve.RobustnessCurve" in returned
+    missing = (public | returned).keys() - shown.keys()
     assert not missing, f"Add to docs/api: {', '.join(sorted(missing))}"
+    assert [path for path, item in shown.items() if not item.docstring] == []

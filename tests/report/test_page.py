@@ -14,7 +14,9 @@ import torchstress as ts
 from tests.support.models import classified
 from tests.support.pages import AWKWARD, showcase
 from torchstress.core.text import eps_text, numeric_columns
-from torchstress.report import Table, write_report
+from torchstress.report import Table
+from torchstress.report.page import write_report
+from torchstress.studies.sweep.result import SweepResult
 
 
 class Page(HTMLParser):
@@ -70,7 +72,7 @@ def test_users_text_stays_text(written):
 
 
 def test_a_formula_as_a_name_stays_text_in_csv(swept, tmp_path):
-    named = ts.SweepResult(swept.arrays, axes=swept.axes, metadata={**swept.metadata, "model_name": "=1+1"})
+    named = SweepResult(swept.arrays, axes=swept.axes, metadata={**swept.metadata, "model_name": "=1+1"})
     with named.to_csv(tmp_path / "a.csv").open() as file:
         assert {row["model"] for row in csv.DictReader(file)} == {"'=1+1"}
 

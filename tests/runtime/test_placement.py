@@ -10,6 +10,7 @@ from tests.support.card import DEVICE
 from tests.support.models import classified, small_cnn
 from torchstress.runtime import placement
 from torchstress.runtime.cost import Budget, seconds_of
+from torchstress.runtime.placement import ModelMemoryManager
 
 
 @pytest.mark.cuda
@@ -22,7 +23,7 @@ def test_one_model_at_a_time_and_all_put_back(monkeypatch, fails):
     monkeypatch.setattr(placement, "_copy_to", lambda tensor, to: targets.append(to.type) or copy(tensor, to))
 
     def visit():
-        with ts.ModelMemoryManager(models, "cuda") as manager:
+        with ModelMemoryManager(models, "cuda") as manager:
             for name in models:
                 with manager.use(name):
                     assert [other for other, model in models.items() if model.weight.is_cuda] == [name]
@@ -42,7 +43,7 @@ def test_one_model_at_a_time_and_all_put_back(monkeypatch, fails):
 def test_a_recurrent_layers_weights_arrive_in_one_block():
     models, x = {"visitor": nn.GRU(4, 3), "resident": nn.GRU(4, 3).cuda()}, torch.rand(5, 2, 4)
     expected = models["visitor"](x)[0]
-    with ts.ModelMemoryManager(models, "cuda") as manager, manager.use("visitor") as model:
+    with ModelMemoryManager(models, "cuda") as manager, manager.use("visitor") as model:
         torch.testing.assert_close(model(x.cuda())[0].cpu(), expected, atol=2e-3, rtol=0)
     assert models["resident"](x.cuda())[0].is_cuda
     assert torch.equal(models["visitor"](x)[0], expected)
@@ -158,7 +159,7 @@ def test_a_model_that_is_split_over_cards_stays_so(monkeypatch):
     monkeypatch.setattr(placement, "_copy_to", lambda *_: pytest.fail("A weight was moved."))
     with FakeTensorMode():
         model = nn.Sequential(*(nn.Linear(2, 2, device=f"lazy:{index}") for index in range(2)))
-    with ts.ModelMemoryManager({"split": model}) as manager, manager.use("split"):
+    with ModelMemoryManager({"split": model}) as manager, manager.use("split"):
         assert manager.device == model[0].weight.device
 
 

@@ -13,6 +13,7 @@ from tests.support.models import Calls, classified, images
 from torchstress.attacks import PGD
 from torchstress.core.records import Record
 from torchstress.data.base import Data
+from torchstress.runtime.engine import Engine
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import Job, even_shard_size
 from torchstress.runtime.study import Options, Study, estimate
@@ -49,7 +50,7 @@ def test_a_study_needs_neither_a_network_nor_images(tmp_path):
         assert merged.arrays["square"].tolist() == [n * n for n in range(20)]
         return computed
 
-    engine = ts.attacks.Engine(abs)
+    engine = Engine(abs)
     with pytest.raises(ts.ConfirmationRequired):
         run({"depth": 1}, budget=ts.Budget(hours=0))
     assert run({"depth": 1}) == run({"depth": 2}) == [10, 2, 10, 2]

@@ -7,29 +7,25 @@ from torchstress.core.distances.label_distances import EditDistance
 from torchstress.loading.audio import load_audio
 from torchstress.threats.norms import SNR
 from torchstress.transforms.chain import TransformChain
-from torchstress.transforms.sound.amplitude import AdditiveNoise, AmplitudeScale, ClickDropout, PinkNoise
-from torchstress.transforms.sound.filters import MultipathEcho, SpectralMask
-from torchstress.transforms.sound.timing import DopplerShift, TimeShift, TimeStretch
-from torchstress.transforms.waveform import WaveformTransform
+from torchstress.transforms.sound.amplitude import AdditiveNoise as AdditiveNoise
+from torchstress.transforms.sound.amplitude import AmplitudeScale as AmplitudeScale
+from torchstress.transforms.sound.amplitude import ClickDropout as ClickDropout
+from torchstress.transforms.sound.amplitude import PinkNoise as PinkNoise
+from torchstress.transforms.sound.filters import MultipathEcho as MultipathEcho
+from torchstress.transforms.sound.filters import SpectralMask as SpectralMask
+from torchstress.transforms.sound.timing import DopplerShift as DopplerShift
+from torchstress.transforms.sound.timing import TimeShift as TimeShift
+from torchstress.transforms.sound.timing import TimeStretch as TimeStretch
+from torchstress.transforms.waveform import WaveformTransform as WaveformTransform
 
 __all__ = [
     "CODA_FEATURE_WEIGHTS",
     "SNR",
     "AcousticTransform",
-    "AdditiveNoise",
-    "AmplitudeScale",
-    "ClickDropout",
     "CodaSemanticDistance",
     "DecoderRobustnessIndex",
-    "DopplerShift",
     "EditDistance",
-    "MultipathEcho",
-    "PinkNoise",
-    "SpectralMask",
-    "TimeShift",
-    "TimeStretch",
     "TransformChain",
-    "WaveformTransform",
     "load_audio",
     "make_acoustic_transform_suite",
 ]

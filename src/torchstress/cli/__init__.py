@@ -15,8 +15,6 @@ from typing import Any
 from torchstress.core.errors import TorchstressError, TorchstressWarning
 from torchstress.core.version import __version__
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "demo": "train two small networks, sweep both and write a report",
     "sweep": "measure models over transforms x intensities, with an attack",
@@ -36,14 +34,7 @@ _REFUSED, _INTERRUPTED = 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the `torchstress` command.
-
-    Args:
-        argv: The words after `torchstress`; by default those of this process.
-
-    Returns:
-        The exit status: 0 for success, 1 for a failed check, 2 for refused input.
-    """
+    """Run the command. The exit status is 0 for success, 1 for a failed check and 2 for refused input."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not cost the result
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from torchstress.cli import outputs
 from torchstress.core.result import Result, load
-from torchstress.report import write_report
-from torchstress.report.page import report_file
+from torchstress.report.page import report_file, write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

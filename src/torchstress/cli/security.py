@@ -5,8 +5,8 @@ from typing import Any
 
 from torchstress.cli import options, outputs
 from torchstress.core.errors import InputError
-from torchstress.loading.tables import read_table
 from torchstress.loading.tables.dates import DATE_ORDERS
+from torchstress.loading.tables.read import read_table
 from torchstress.security.audit import audit, load_detector
 from torchstress.security.drift import PERIODS
 from torchstress.security.ensemble import ACCESS

@@ -7,17 +7,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-__all__ = [
-    "ConfirmationRequired",
-    "InputError",
-    "MissingExtraError",
-    "ProtocolError",
-    "ResourceError",
-    "StoreError",
-    "TorchstressError",
-    "TorchstressWarning",
-]
-
 
 class TorchstressError(Exception):
     """Base of every error that the user can fix."""

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from torchstress.core.errors import TorchstressWarning
 from torchstress.core.turns import TURN
 
-__all__ = ["Finding"]
-
 GUESSING = ("constant-output", "constant-prediction", "chance-level")
 INACCURATE = (*GUESSING, "input-range", "class-ids")
 """The model is not accurate as it is set up, so that keeping its accuracy means nothing."""

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["content_key", "fold", "index_key", "normal", "uniform"]
-
 _MASK = 0xFFFFFFFF
 # Mixing constants found by the hash-prospector project (public domain).
 _FIRST, _SECOND = 0x21F0AAAD, 0x735A2D97

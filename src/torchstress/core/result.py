@@ -166,7 +166,7 @@ class Result:
 
     def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
         """Write one self-contained HTML page to a name that ends in .html or into a folder, and give its path."""
-        from torchstress.report import write_report
+        from torchstress.report.page import write_report
 
         return write_report(self, path)
 
@@ -228,7 +228,7 @@ class Result:
         return str(self) or f"{type(self).__name__}()"
 
     def _repr_html_(self) -> str:
-        from torchstress.report import notebook_html
+        from torchstress.report.page import notebook_html
 
         return notebook_html(self)
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-__all__ = ["Bars", "Block", "Curve", "Curves", "Example", "Facts", "Gallery", "HeatMap", "Section", "Table"]
-
 
 @dataclass(frozen=True)
 class Facts:

@@ -3,13 +3,10 @@
 from typing import Any
 
 from torchstress.core.checks import as_count
-from torchstress.core.errors import ProtocolError
 from torchstress.core.result import Result
 from torchstress.leaderboard.board import Leaderboard, as_published
 from torchstress.leaderboard.protocols import protocol_for
 from torchstress.leaderboard.ranking import Ranking, rank_result
-
-__all__ = ["LeaderboardComparison", "ProtocolError", "RobustBenchClient", "validate_protocol"]
 
 LeaderboardComparison = Ranking
 

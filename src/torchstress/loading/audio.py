@@ -15,7 +15,7 @@ from torch import Tensor
 from torchstress.core.checks import as_count
 from torchstress.core.errors import InputError, require
 from torchstress.loading.encodings import composed
-from torchstress.loading.tables import read_cells
+from torchstress.loading.tables.read import read_cells
 
 _SUFFIXES = (".wav", ".wave", ".bwf", ".rf64", ".flac")
 _OTHER_SOUND = (

@@ -12,7 +12,7 @@ from torch import nn
 from torchstress.core.errors import InputError, require
 from torchstress.core.text import folded, some
 from torchstress.loading.factory import call_factory, load_factory
-from torchstress.loading.tables import find_column
+from torchstress.loading.tables.read import find_column
 from torchstress.security.drift import evaluate_drift, random_split, time_split
 from torchstress.security.evasion import evaluate_evasion
 from torchstress.security.poisoning import evaluate_poisoning

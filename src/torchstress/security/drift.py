@@ -13,8 +13,8 @@ from torchstress.core.findings import warn
 from torchstress.core.provenance import provenance
 from torchstress.core.records import digest
 from torchstress.core.text import some
-from torchstress.loading.tables import find_column
 from torchstress.loading.tables.dates import parse_dates
+from torchstress.loading.tables.read import find_column
 from torchstress.security.drift_result import DriftResult, as_metric
 from torchstress.tabular.encoding import (
     as_label_array,

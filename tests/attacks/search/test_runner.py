@@ -10,11 +10,12 @@ from tests.support import trained
 from tests.support.card import imitated_card
 from tests.support.counting import counting_searches
 from tests.support.models import Calls, classified
-from torchstress.attacks import PGD, Fast, Problem
+from torchstress.attacks import PGD, Fast
 from torchstress.attacks.blackbox.square import Windows, search_windows
 from torchstress.attacks.fast.queue import Queue
 from torchstress.attacks.fast.schedule import SCHEDULES
 from torchstress.attacks.fast.trajectories import Trajectories
+from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.batching import Batching, Counts, Planner, use_batching
 from torchstress.attacks.search.runner import Runner, run
 from torchstress.attacks.search.step import Method, step

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import torchstress as ts
-from torchstress.loading.tables import read_cells, read_table
+from torchstress.loading.tables.read import read_cells, read_table
 
 ROWS = [f"{at % 2}\t{at}\tmessage {at}" for at in range(120)]
 

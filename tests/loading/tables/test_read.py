@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import torchstress as ts
-from torchstress.loading.tables import read_table
 from torchstress.loading.tables.dates import parse_dates
+from torchstress.loading.tables.read import read_table
 
 CLEAN = """seen,label,size,entropy,signed
 2019-01-15,benign,9007199254740991,6.25,true

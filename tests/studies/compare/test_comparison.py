@@ -6,6 +6,8 @@ from scipy.stats import binomtest
 
 import torchstress as ts
 from tests.support.models import classified, images, small_cnn
+from torchstress.studies.sweep.evaluation import EvaluationResult
+from torchstress.studies.sweep.result import SweepResult
 from torchstress.transforms import GaussianBlur
 
 
@@ -13,7 +15,7 @@ def made(correct, name="model", **provenance):
     """A sweep with the verdicts `[1 + levels, N]`, the clean ones first."""
     correct, levels = correct.bool()[None], torch.linspace(0, 1, len(correct)).tolist()
     arrays = dict.fromkeys(("correct", "unattacked_correct", "prediction", "confidence", "loss"), correct)
-    return ts.SweepResult(
+    return SweepResult(
         {**arrays, "label": torch.zeros(correct.shape[-1], dtype=torch.long), "clean_correct": correct[0, 0]},
         axes={"transform": ["fog"], "intensity": levels},
         metadata={"model_name": name, "attack": "none", "norm": "Linf", "eps": [0.0] * len(levels)},
@@ -96,7 +98,7 @@ def test_a_corruption_board_is_tested_cell_by_cell():
     def board(*wrong):
         arrays = {"correct": verdicts(*wrong).view(2, 2, -1), "unattacked_correct": torch.empty(0, dtype=torch.bool)}
         axes = {"corruption": ["fog", "snow"], "severity": [1, 2]}
-        return ts.EvaluationResult(arrays, axes=axes, provenance={"data_fingerprint": "same"})
+        return EvaluationResult(arrays, axes=axes, provenance={"data_fingerprint": "same"})
 
     result = ts.compare(board(*[range(5)] * 4), board(range(5), range(5), range(30), range(6)))
     assert result.conditions == ["fog 1", "fog 2", "snow 1", "snow 2"]

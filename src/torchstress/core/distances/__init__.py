@@ -5,8 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-__all__ = ["Distance", "cosine", "flip", "kl", "l1", "l2", "linf"]
-
 Distance = Callable[[Tensor, Tensor], Tensor]
 
 

@@ -12,8 +12,6 @@ from torchstress.core.checks import as_tensor
 from torchstress.core.distances import decision
 from torchstress.core.errors import InputError, require, unknown
 
-__all__ = ["AnswerDistance", "EditDistance", "HierarchyDistance", "TableDistance"]
-
 
 class AnswerDistance:
     """1 for any change of answer. A subclass grades the change in `between`.

@@ -12,7 +12,7 @@ from torchstress.loading.data.image_set import IMAGE_COLUMNS, LABEL_COLUMNS, Lis
 def list_manifest(
     path: Path, *, image_column: str | None, label_column: str | None, labelled: bool, root: Path | None
 ) -> Listing:
-    from torchstress.loading.tables import read_cells  # pandas is slow to import
+    from torchstress.loading.tables.read import read_cells  # pandas is slow to import
 
     named = [name.lower() for name in (image_column, label_column) if name]
     table = read_cells(path, known=(*named, *IMAGE_COLUMNS, *LABEL_COLUMNS))
