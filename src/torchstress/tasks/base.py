@@ -245,6 +245,7 @@ class SummedTask(Task):
         return float(self._from_sums(name, statistics[self._summed].cpu().double().sum(0)))
 
     def resampled(self, name: str, statistics: Mapping[str, Tensor], y: Tensor, counts: Tensor) -> Tensor:
+        """The metric `name` of `statistics` and `y` in each resample, whose row of `counts` weighs the samples."""
         return self._from_sums(name, torch.tensordot(counts.double(), statistics[self._summed].double(), 1))
 
 

@@ -62,6 +62,7 @@ class MultiLabel(Task):
         return float(self.resampled(name, statistics, y, torch.ones(1, len(y), dtype=torch.long)))
 
     def resampled(self, name: str, statistics: Mapping[str, Tensor], y: Tensor, counts: Tensor) -> Tensor:
+        """The metric `name` of `statistics` and `y` in each resample, whose row of `counts` weighs the samples."""
         if name not in self.metrics:
             raise unknown(f"metric of {self.name}", name, self.metrics)
         logits, y, counts = statistics["logits"].cpu(), y.cpu(), counts.double()

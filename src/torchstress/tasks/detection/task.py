@@ -132,6 +132,7 @@ class Detection(Task):
         return float(self.resampled(name, statistics, y, torch.ones(1, len(y)))[0])
 
     def resampled(self, name: str, statistics: Mapping[str, Tensor], y: Tensor, counts: Tensor) -> Tensor:
+        """The metric `name` of `statistics` and `y` in each resample, whose row of `counts` weighs the samples."""
         if name not in VARIANTS:
             raise unknown(f"metric of {self.name}", name, self.metrics)
         return by_class(name, statistics, counts)[1].nanmean(1)
