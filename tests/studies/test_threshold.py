@@ -19,18 +19,14 @@ def test_finds_the_first_of_two_windows_even_where_the_end_does_not_cross():
         return ((since >= 0) & (since < 0.12)) | ((since > 0.3) & (since < 0.45))
 
     result = first_crossing(crossed, GRID.expand(200, -1), 1e-3)
-    assert ((result.below < onset) & (onset <= result.level)).all()
-    assert (result.level - result.below).max() <= 1e-3
+    assert ((onset <= result) & (result < onset + 1e-3)).all()
     assert calls == [2200] + [200] * 7
 
 
 def test_never_and_at_once_are_kept_apart_from_the_ends_of_the_grid():
     onset = torch.tensor([1.0, 1.5, 0.0], dtype=torch.float64)
     result = first_crossing(lambda levels, rows: levels >= onset[rows], GRID.expand(3, -1), 0.01)
-    assert result.level.tolist() == [1.0, math.inf, 0.0]
-    assert result.found.tolist() == [True, False, True]
-    assert result.below[1] == 1
-    assert result.below[2].isnan()
+    assert result.tolist() == [1.0, math.inf, 0.0]
 
 
 def test_a_row_does_not_depend_on_its_neighbours():
@@ -38,14 +34,14 @@ def test_a_row_does_not_depend_on_its_neighbours():
     onset = torch.tensor([0.02, 0.7])
     together = first_crossing(lambda levels, rows: levels >= onset[rows], grid.expand(2, -1), 0.01)
     alone = first_crossing(lambda levels, rows: levels >= onset[rows], grid[None], 0.01)
-    assert together.level[0] == alone.level[0]
+    assert together[0] == alone[0]
 
 
 def test_a_known_scan_is_not_repeated():
     def crossed(levels, rows):
         raise AssertionError("nothing is left to evaluate")
 
-    assert not first_crossing(crossed, GRID[None], 0.01, scanned=torch.zeros(1, 11, dtype=torch.bool)).found
+    assert first_crossing(crossed, GRID[None], 0.01, scanned=torch.zeros(1, 11, dtype=torch.bool)).isinf()
 
 
 @pytest.mark.parametrize(("grid", "tolerance"), [(GRID[None], 0), (GRID.flip(0)[None], 0.1), (GRID, 0.1)])

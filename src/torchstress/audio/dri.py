@@ -135,17 +135,9 @@ class DecoderRobustnessIndex:
     def measure_single_transform(
         self, decoder: Any, signals: Any, sr: int, transform: Transform | str, intensity: float = 1.0
     ) -> TransformResult:
-        """Measure one transform at one intensity.
+        """Each clip's omega, and their mean, under one `transform` (or its name) at one `intensity`.
 
-        Args:
-            decoder: As for `measure`.
-            signals: As for `measure`.
-            sr: The clips' sample rate in hertz, which the transforms use.
-            transform: A sound transform, or its name.
-            intensity: From 0 to 1.
-
-        Returns:
-            Each clip's omega, and their mean.
+        `decoder`, `signals` and `sr` are as for `measure`.
         """
         scan = self._scan(decoder, signals, sr, [transform], [intensity])
         omegas, mean = scan.omega[0, 0].tolist(), float(scan.matrix)
@@ -154,32 +146,15 @@ class DecoderRobustnessIndex:
     def intensity_sweep(
         self, decoder: Any, signals: Any, sr: int, transform: Transform | str, n_points: int = 10
     ) -> list[tuple[float, float]]:
-        """Measure one transform at even intensities.
+        """`(intensity, mean omega)` under one `transform` (or its name), at `n_points` even intensities from 0 to 1.
 
-        Args:
-            decoder: As for `measure`.
-            signals: As for `measure`.
-            sr: The clips' sample rate in hertz, which the transforms use.
-            transform: A sound transform, or its name.
-            n_points: How many even intensities from 0 to 1 are scanned.
-
-        Returns:
-            `(intensity, mean omega)` for each.
+        `decoder`, `signals` and `sr` are as for `measure`.
         """
         scan = self._scan(decoder, signals, sr, [transform], even_levels(n_points))
         return [(step / (n_points - 1), mean) for step, mean in enumerate(scan.matrix[0].tolist())]
 
     def sensitivity_profile(self, decoder: Any, signals: Any, sr: int) -> dict[str, float]:
-        """Measure each transform at intensity 1.
-
-        Args:
-            decoder: As for `measure`.
-            signals: As for `measure`.
-            sr: The clips' sample rate in hertz, which the transforms use.
-
-        Returns:
-            The mean omega, by transform.
-        """
+        """Each transform's mean omega at intensity 1. `decoder`, `signals` and `sr` are as for `measure`."""
         scan = self._scan(decoder, signals, sr, self._transforms, [1.0])
         return dict(zip(scan.transforms, scan.matrix[:, 0].tolist(), strict=True))
 
@@ -193,18 +168,9 @@ class DecoderRobustnessIndex:
         *,
         n_points: int = SCAN_POINTS,
     ) -> float:
-        """Find the lowest intensity that changes the answer for one clip.
+        """The lowest intensity of `transform` that changes the answer for one clip; infinity if no scanned one does.
 
-        Args:
-            decoder: As for `measure`.
-            signal: One clip `[T]` or `[C, T]`.
-            sr: The clips' sample rate in hertz, which the transforms use.
-            transform: A sound transform, or its name.
-            tolerance: The width in intensity to which a threshold is bisected.
-            n_points: How many even intensities from 0 to 1 are scanned.
-
-        Returns:
-            That intensity; infinity if no scanned one changes the answer.
+        `signal` is `[T]` or `[C, T]`. `decoder`, `sr`, `tolerance` and `n_points` are as for `measure`.
         """
         search = {"thresholds": True, "tolerance": tolerance, "n_points": n_points}
         return float(self._scan(decoder, [signal], sr, [transform], [0.0], **search).thresholds)

@@ -15,14 +15,7 @@ from torchstress.transforms.waveform import WaveformTransform
 
 
 def make_acoustic_transform_suite(sr: int | None = None) -> list[WaveformTransform]:
-    """Build the nine standard transforms.
-
-    Args:
-        sr: The sample rate in hertz. One that is given to a call or to a study takes its place.
-
-    Returns:
-        The four invariant transforms, and then the five stress transforms.
-    """
+    """The four invariant and the five stress transforms, for `sr` hertz unless a call or a study gives a rate."""
     return [kind(sr=sr) for kind in STANDARD.values()]
 
 

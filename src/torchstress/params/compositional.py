@@ -105,17 +105,10 @@ def compositional_test(
     evaluate_fn: EvaluateFn,
     **options: Unpack[SearchOptions],
 ) -> CompositionResult:
-    """Add dimensions one at a time, the most helpful first.
+    """From `start_dim`, add the `candidate_dims` (None for all others) one at a time, the most helpful first.
 
-    Args:
-        start_dim: The first dimension, by name or index.
-        candidate_dims: Those to add; None stands for all others.
-        dim_names: One name for each of the D dimensions.
-        evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        **options: The `SearchOptions`.
-
-    Returns:
-        The order of the dimensions, and the MAE and the values after each step.
+    Dimensions are names or indices. `dim_names` and `evaluate_fn` are as for `run_campaign`, and `options` are
+    `SearchOptions`. The result has their order, and the MAE and the values after each step.
 
     Examples:
         >>> def evaluate(p):

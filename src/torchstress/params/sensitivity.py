@@ -55,17 +55,9 @@ def sensitivity_profile(
     inactive_value: float = INACTIVE,
     **options: Unpack[CallOptions],
 ) -> list[SensitivityResult]:
-    """Switch off each dimension in turn.
+    """Set each of the `params` `[D]` to `inactive_value` in turn. The one that raises the MAE most comes first.
 
-    Args:
-        params: The parameter vector `[D]`.
-        dim_names: The name of each parameter.
-        evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        inactive_value: The value that switches a dimension off.
-        **options: The `CallOptions`.
-
-    Returns:
-        One result per dimension, most important first.
+    `dim_names` and `evaluate_fn` are as for `run_campaign`, and `options` are `CallOptions`.
     """
     names = as_names(dim_names)
     with Evaluator(evaluate_fn, options) as evaluator:
@@ -82,18 +74,10 @@ def probe_response_matrix(
     scale: float = 2.0,
     **options: Unpack[CallOptions],
 ) -> np.ndarray:
-    """Multiply one parameter at a time by exp(intensity * scale). Nothing is clipped.
+    """`[dimension, intensity]`: the absolute change in MAE when one of the `params` `[D]` is scaled at a time.
 
-    Args:
-        params: The parameter vector `[D]`.
-        dim_names: The name of each parameter.
-        evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        n_intensities: How many even intensities from 0 to 1.
-        scale: The logarithm of the factor at intensity 1. A negative one shrinks the parameters.
-        **options: The `CallOptions`.
-
-    Returns:
-        `[dimension, intensity]`: the absolute change in MAE.
+    The factor is exp(intensity * `scale`), at `n_intensities` even intensities from 0 to 1; nothing is clipped.
+    `dim_names` and `evaluate_fn` are as for `run_campaign`, and `options` are `CallOptions`.
 
     Examples:
         >>> probe_response_matrix([-1.0, 2.0], ["a", "b"], lambda p: (p[0] + 3, {}), 3, np.log(4)).round(6)

@@ -15,15 +15,7 @@ PARETO_TOLERANCE = 0.01
 
 
 def pareto_frontier(results: Iterable[SubsetResult], *, tolerance: float = PARETO_TOLERANCE) -> list[SubsetResult]:
-    """Keep the subsets that no smaller one matches.
-
-    Args:
-        results: Optimised subsets, in any order.
-        tolerance: How far a subset's MAE must lie below that of the frontier's last, in the MAE's units.
-
-    Returns:
-        At most one subset of each size, the smallest first.
-    """
+    """The best of `results` of each size, smallest first, if it lowers the MAE by more than `tolerance`."""
     tolerance = as_number(tolerance, "tolerance")
     frontier: list[SubsetResult] = []
     for result in sorted((r for r in results if math.isfinite(r.mae)), key=lambda r: (r.n_dims, r.mae)):
@@ -43,16 +35,9 @@ def optimize_subset(
     evaluate_fn: EvaluateFn,
     **options: Unpack[SearchOptions],
 ) -> SubsetResult:
-    """Find the values with the lowest MAE while only some dimensions are active.
+    """The point with the lowest MAE while only `active_dims`, given by name or index, are active.
 
-    Args:
-        active_dims: The active dimensions, by name or index.
-        dim_names: One name for each of the D dimensions.
-        evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        **options: The `SearchOptions`.
-
-    Returns:
-        The best point found.
+    `dim_names` and `evaluate_fn` are as for `run_campaign`, and `options` are `SearchOptions`.
     """
     search = SubsetSearch(dim_names, evaluate_fn, options)
     with search.evaluator:
@@ -65,16 +50,9 @@ def optimize_subset(
 def enumerate_subsets(
     dim_names: Sequence[str], evaluate_fn: EvaluateFn, *, max_dims: int = 4, **options: Unpack[SearchOptions]
 ) -> list[SubsetResult]:
-    """Optimise every subset of up to `max_dims` dimensions.
+    """The best point of every subset of up to `max_dims` dimensions, the lowest MAE first.
 
-    Args:
-        dim_names: One name for each of the D dimensions.
-        evaluate_fn: From a parameter vector `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        max_dims: The size of the largest subsets.
-        **options: The `SearchOptions`.
-
-    Returns:
-        The best point of each subset, the lowest MAE first.
+    `dim_names` and `evaluate_fn` are as for `run_campaign`, and `options` are `SearchOptions`.
 
     Examples:
         >>> def evaluate(p):  # only the second dimension helps

@@ -81,11 +81,11 @@ def search_thresholds(
         return torch.from_numpy(changes(levels.numpy(), rows.numpy()).max(1) > tolerance)
 
     grid = torch.linspace(0, math.log(REACH), n_steps, dtype=torch.float64, device="cpu").expand(len(dim_of), -1)
-    crossing = first_crossing(crossed, grid, _PRECISION)
-    rows = crossing.found.numpy().nonzero()[0]
+    levels = first_crossing(crossed, grid, _PRECISION).numpy()
+    rows = np.isfinite(levels).nonzero()[0]
     if not len(rows):
         return []
-    levels = crossing.level.numpy()[rows]
+    levels = levels[rows]
     results = []
     for row, value, change in zip(rows, moved(levels, rows).tolist(), changes(levels, rows), strict=True):
         dim, start = int(dim_of[row]), float(params[dim_of[row]])
@@ -113,19 +113,11 @@ def find_adversarial_threshold(
     n_steps: int = 50,
     **options: Unpack[CallOptions],
 ) -> list[AdversarialResult]:
-    """Scan one parameter up and down to a factor of 1,000, then bisect the first step at which an error moves.
+    """How far `dim` (a name or an index) of the `params` `[D]` can move before an error moves by over `tolerance`.
 
-    Args:
-        params: The parameter vector `[D]`.
-        dim: The index or name of the parameter.
-        dim_names: The name of each parameter.
-        evaluate_fn: A function from parameters `[D]` to `(mae, {target: error})`, or to the MAE alone.
-        tolerance: How far a target's error may move, in its own units.
-        n_steps: Logarithmic steps in each direction.
-        **options: The `CallOptions`.
-
-    Returns:
-        One result for each direction that has a threshold.
+    It scans `n_steps` logarithmic steps up and down to a factor of 1,000, bisects the first at which an error moves,
+    and gives one result for each direction that has a threshold. `dim_names` and `evaluate_fn` are as for
+    `run_campaign`, and `options` are `CallOptions`.
 
     Examples:
         >>> found = find_adversarial_threshold([-2.0], 0, ["a"], lambda p: (0.0, {"t": p[0]}), tolerance=1)

@@ -68,16 +68,6 @@ class PolicyResult(Result):
         return stats.mean_interval(self.returns)
 
     @property
-    def min_return(self) -> Tensor:
-        """`[condition]`: the return of the worst episode."""
-        return self.returns.amin(-1)
-
-    @property
-    def cvar(self) -> Tensor:
-        """The mean return of the worst 10% of episodes."""
-        return stats.lower_tail_mean(self.returns, _TAIL)
-
-    @property
     def success_rate(self) -> Tensor | None:
         """The fraction of episodes in which the task reported success at some step; None where it never says."""
         return stats.share(self.arrays["success"]) if self.metadata["reports_success"] else None
@@ -92,7 +82,7 @@ class PolicyResult(Result):
         return 100 * (returns - low) / (high - low)
 
     def summary(self, condition: str) -> dict[str, Any]:
-        """The entry of one of `conditions` in `rows()`."""
+        """The entry of one `condition` in `rows()`."""
         if condition not in self.conditions:
             raise unknown("condition", condition, self.conditions)
         return self.rows()[self.conditions.index(condition)]
@@ -108,7 +98,8 @@ class PolicyResult(Result):
         if (score := self.score) is not None:
             add("score", score, (self._scored(self.interval[0]), self._scored(self.interval[1])))
         add("change", change.mean(-1), stats.mean_interval(change))
-        columns.update(min_return=self.min_return, cvar=self.cvar, mean_length=self.lengths.double().mean(-1))
+        columns.update(min_return=self.returns.amin(-1), cvar=stats.lower_tail_mean(self.returns, _TAIL))
+        columns["mean_length"] = self.lengths.double().mean(-1)
         if (success := self.success_rate) is not None:
             add("success_rate", success, stats.wilson_interval(self.arrays["success"]))
             columns["success_at_end"] = stats.share(self.arrays["success_at_end"])

@@ -75,14 +75,9 @@ class HopSkipJump:
         }
 
     def generate(self, x: Any, y: Any = None) -> np.ndarray:
-        """Attack each row.
+        """The nearest misclassified point found to each row of `x` `[N, features]`, or the row itself where none was.
 
-        Args:
-            x: Rows `[N, features]`.
-            y: Their labels `[N]`. By default the model's own predictions.
-
-        Returns:
-            `[N, features]`: the nearest misclassified point found, or the row itself where none was.
+        The labels `y` are by default the model's own predictions.
         """
         model, values = self.classifier.model, np.asarray(x, dtype=float)
         low, high = self.classifier.clip_values or (np.nanmin(values), np.nanmax(values))

@@ -64,7 +64,7 @@ class DriftResult(SecurityResult):
         return marks
 
     def scores(self, metric: str | None = None) -> dict[str, float]:
-        """The run's metric by period, or "f1", "precision", "recall" or "accuracy"; NaN where a class is absent."""
+        """By period, the run's `metric`, or f1, precision, recall or accuracy; NaN where a class is absent."""
         label, prediction, metric = self.arrays["label"], self.arrays["prediction"], metric and as_metric(metric)
         return {
             name: self._score(label[rows], prediction[rows], metric) if min(self._counts(rows)) else math.nan

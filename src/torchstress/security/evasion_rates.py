@@ -140,6 +140,6 @@ class EvasionRates(SecurityResult):
         return self.clean_correct & (self.distance > eps) & decided
 
     def curve(self, eps: Sequence[float] | None = None) -> dict[float, float]:
-        """Robust accuracy at each budget. By default those of the run; between those, `exact` gives a lower bound."""
+        """Robust accuracy at each `eps`. By default those of the run; between those, `exact` gives a lower bound."""
         levels = self.axes["eps"] if eps is None else eps
         return {float(level): float(stats.share(self._robust_at(level))) for level in levels}

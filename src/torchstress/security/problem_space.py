@@ -52,15 +52,7 @@ class ProblemSpace:
         return dict(zip(unique, self.manipulations, strict=True))
 
     def replay(self, artefact: Any, manipulations: Iterable[str]) -> Any:
-        """Rebuild an evasion.
-
-        Args:
-            artefact: The original, which is left as it is.
-            manipulations: The names that `EvasionResult.samples()` lists for it.
-
-        Returns:
-            The changed artefact.
-        """
+        """A copy of `artefact` after the `manipulations` that `result.samples()` lists for it."""
         for name in manipulations:
             artefact = self.named[name](copy.deepcopy(artefact))
         return artefact

@@ -61,16 +61,7 @@ class SecurityResult(Result):
 def security_report(
     *, evasion: Result | None = None, poisoning: Result | None = None, drift: Result | None = None
 ) -> SecurityResult:
-    """Join several studies into one result. Those left out are shown as not measured.
-
-    Args:
-        evasion: From `evaluate_evasion`.
-        poisoning: From `evaluate_poisoning`.
-        drift: From `evaluate_drift`.
-
-    Returns:
-        A result with these as its parts.
-    """
+    """Join the results of `evasion`, `poisoning` and `drift` as parts. Those left out are shown as not measured."""
     parts = {"evasion": evasion, "poisoning": poisoning, "drift": drift}
     given = {name: part for name, part in parts.items() if part is not None}
     return SecurityResult(parts=given, provenance=next((part.provenance for part in given.values()), None))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,37 +12,22 @@ from torchstress.core.errors import InputError
 _MOST_HALVINGS = 64
 
 
-class Crossing(NamedTuple):
-    """The bracket `[N]` around each sample's first crossing. Both ends were really evaluated.
-
-    `level` is the lowest seen to cross, or infinity. `below` is the highest under it seen not to, or NaN where the
-    grid's first level crosses already.
-    """
-
-    level: Tensor
-    below: Tensor
-
-    @property
-    def found(self) -> Tensor:
-        """Bool `[N]`: whether the sample crossed at any level."""
-        return self.level.isfinite()
-
-
 def first_crossing(
     crossed: Callable[[Tensor, Tensor], Tensor],
     grid: Tensor,
     tolerance: float,
     *,
     scanned: Tensor | None = None,
-) -> Crossing:
+) -> Tensor:
     """Scan ascending levels `grid` `[N, K]`, then bisect each sample's first crossing to a width of `tolerance`.
 
+    It gives the lowest level `[N]` that was seen to cross, and infinity where none did.
     `crossed` takes levels `[M]` and the sample `[M]` of each, and returns bool `[M]`. It is called once per halving,
     and for the scan unless its answers are `scanned` already. A crossing that ends before the next level is missed.
 
     >>> onset = torch.tensor([0.3, 2.0])
     >>> grid = torch.linspace(0, 1, 5).expand(2, -1)
-    >>> first_crossing(lambda levels, rows: levels >= onset[rows], grid, 0.02).level
+    >>> first_crossing(lambda levels, rows: levels >= onset[rows], grid, 0.02)
     tensor([0.3125,    inf])
     """
     if as_number(tolerance, "tolerance") == 0:
@@ -68,5 +52,5 @@ def first_crossing(
             hit = crossed(middle, rows).to(grid.device)
             wide = high - low > tolerance  # a row's answer must not depend on the other rows' brackets
             low, high = torch.where(wide & ~hit, middle, low), torch.where(wide & hit, middle, high)
-        below[rows], level[rows] = low, high
-    return Crossing(level, below)
+        level[rows] = high
+    return level

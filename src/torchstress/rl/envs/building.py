@@ -89,37 +89,16 @@ class RobustConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        """Read a configuration from a dict.
-
-        Args:
-            config: `env_id`, and optionally `shifts`, `seed` and `env_kwargs`.
-
-        Returns:
-            The checked configuration.
-        """
+        """Check a `config` with `env_id`, and optionally `shifts`, `seed` and `env_kwargs`."""
         return cls(**CONFIG.read(config, "the configuration"))
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a configuration from a file.
-
-        Args:
-            path: A YAML file with the keys of `from_dict`.
-
-        Returns:
-            The checked configuration.
-        """
+        """Read the YAML file at `path`, which has the keys of `from_dict`."""
         with fields.located(path):
             return cls.from_dict(read_yaml(path))
 
     def make(self, *, num_envs: int | None = None) -> Any:
-        """Build the shifted environment.
-
-        Args:
-            num_envs: The size of a vector environment. By default a single one is built.
-
-        Returns:
-            The Gymnasium environment.
-        """
+        """Build the shifted environment; with `num_envs`, a vector of that many."""
         build = functools.partial(make_task, self.env_id, self.env_kwargs)
         return make_robust(build, self.shifts, self.seed, num_envs=num_envs)

@@ -198,13 +198,9 @@ def _added(info: dict[str, Any], key: str, extra: np.ndarray, where: np.ndarray)
 
 
 def bind_actor(env: Any, actor: Actor) -> int:
-    """Give a policy to every adversarial observation shift of an environment.
+    """Give `actor` to every adversarial observation shift of `env`, and return how many took it.
 
-    Args:
-        env: A result of `make_robust`, also inside further wrappers or as members of a vector in this process.
-        actor: From float32 observations `[B, ...]` to actions or logits, in torch and with the graph intact.
-
-    Returns:
-        The number of shifts that took the actor.
+    `env` is a result of `make_robust`, also inside further wrappers or as members of a vector in this process. The
+    actor maps float32 observations `[B, ...]` to actions or logits, in torch and with the graph intact.
     """
     return sum(layer.bind(actor) for layer in layers(env) if isinstance(layer, Shifting))

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -134,17 +133,9 @@ class StructureProbe:
     def interactions(
         self, model: Any, x: Any, y: Any = None, *, intensity: float = 0.3, **options: Unpack[RunOptions]
     ) -> InteractionResult:
-        """Compare every ordered pair of transforms with the sum of the two alone.
+        """Compare every ordered pair of transforms, both at `intensity`, with the sum of the two alone.
 
-        Args:
-            model: A module or function of a batch.
-            x: Samples, as for `scan`.
-            y: Labels `[N]`, which are optional.
-            intensity: That of both steps, from 0 to 1.
-            **options: `RunOptions`, which replace the probe's.
-
-        Returns:
-            Each pair's omega, and which pairs are `superlinear`.
+        `model`, `x`, `y` and `options` are as for `scan`. The result says which pairs are `superlinear`.
         """
         if len(self.transforms) < 2:
             raise InputError("An interaction takes two transforms. Give the probe at least two.")
@@ -184,12 +175,12 @@ class StructureProbe:
     def _data(self, x: Any, y: Any, observer: Observer, transforms: Sequence[Transform]) -> Data:
         """Labels are optional: without `y` they are the data set's own, if it yields any."""
         given: dict[str, Any] = {"normalized_with": self.normalized_with, "sample_rate": self.sample_rate}
-        door = partial(as_data, models=[observer], transforms=transforms, table=False, **given)
+        given |= {"models": [observer], "transforms": transforms, "table": False}
         if y is None:
             with suppress(InputError):  # any other fault is met again below
-                (data := door(x).in_any_range()).samples.head(1)
+                (data := as_data(x, **given).in_any_range()).samples.head(1)
                 return data
-        return door(x, PREDICTED if y is None else y).in_any_range()
+        return as_data(x, PREDICTED if y is None else y, **given).in_any_range()
 
     def _run(
         self,

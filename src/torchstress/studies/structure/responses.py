@@ -213,4 +213,4 @@ class Responses:
         scanned = crossed[[place[condition] for condition in search.conditions()]]
         scanned = scanned.reshape(search.transforms, -1, n).mT.flatten(0, 1)
         grid = torch.tensor(search.levels, dtype=torch.float64).expand(len(scanned), -1)
-        return first_crossing(crosses, grid, search.tolerance, scanned=scanned).level.reshape(-1, n)
+        return first_crossing(crosses, grid, search.tolerance, scanned=scanned).reshape(-1, n)
