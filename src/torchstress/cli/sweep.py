@@ -32,7 +32,7 @@ def add_grid_options(parser: argparse.ArgumentParser) -> None:
         "(mPC), the relative figure (rPC) and mCE; no attack unless --attack names one",
     )
     group.add_argument("--frost-dir", metavar="DIR", help="with --corruptions: a folder with the frost photographs")
-    group.add_argument("--severities", "--intensities", nargs="+", metavar="S", help="default: 0 0.2 ... 1")
+    group.add_argument("--intensities", "--severities", nargs="+", metavar="I", help="default: 0 0.2 ... 1")
     study.add_attack_options(parser, f"none, {study.FAST_BY_DEFAULT}").add_argument(
         "--eps", type=options.number, help="the radius at intensity 1 (default: 8/255; L2: 0.5)"
     )
@@ -55,10 +55,10 @@ def _transforms(args: argparse.Namespace) -> Any:
             raise InputError("--frost-dir applies to --corruptions. Add that, or drop it.")
         names = args.transforms and options.words(args.transforms)
         return get_all_perturbations() if names == ["all"] else names
-    if args.transforms or args.severities:
+    if args.transforms or args.intensities:
         raise InputError(
-            "--corruptions sets the transforms and the severities. For a part of them, drop it and name each: "
-            f"--transforms {args.corruptions}-c/snow --severities 0.2 0.6."
+            "--corruptions sets the transforms and the intensities. For a part of them, drop it and name each: "
+            f"--transforms {args.corruptions}-c/snow --intensities 0.2 0.6."
         )
     if args.attack is None and any(value is not None for value in (args.eps, args.effort, args.steps)):
         raise InputError("--corruptions runs no attack by itself. Add --attack, or drop --eps, --effort and --steps.")
@@ -68,19 +68,10 @@ def _transforms(args: argparse.Namespace) -> Any:
 def measure(args: argparse.Namespace, loaded: dict[str, LoadedModel]) -> CompositionalResults:
     transforms, task = _transforms(args), inputs.task_of(args)
     attack = study.attack_of(args, loaded, "none" if args.corruptions else None)
-    severities = args.severities and options.numbers(args.severities, "--severities")
+    intensities = args.intensities and options.numbers(args.intensities, "--intensities")
     data = inputs.load_for_each(args, loaded)
-    settings = options.run_settings(args)
-    confirm = settings.pop("confirm")
-    results = CompositionalExperiment(
-        {name: model.model for name, model in loaded.items()},
-        data,
-        env_strategies=transforms,
-        attack=attack,
-        severities=severities,
-        task=task,
-        **settings,
-    ).run(confirm=confirm)
+    models, settings = {name: model.model for name, model in loaded.items()}, options.run_settings(args)
+    results = CompositionalExperiment(models, data, None, transforms, attack, intensities, task=task, **settings).run()
     for name, sweep in results.sweeps.items():
         study.record_data(sweep, args, data[name])
     return results

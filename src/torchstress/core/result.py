@@ -116,7 +116,7 @@ class Result:
         return pd.DataFrame(self.rows())
 
     def to_csv(self, path: str | os.PathLike[str]) -> Path:
-        """Write the summary, with one row per condition, and give the file's path."""
+        """Write the summary to `path`, with one row per condition, and give the file that was written."""
         return records.write_atomic(path, exports.csv_text(self.rows()))
 
     def to_json(self) -> str:
@@ -165,7 +165,7 @@ class Result:
         }
 
     def report(self, path: str | os.PathLike[str] = "report.html") -> Path:
-        """Write one self-contained HTML page to a name that ends in .html or into a folder, and give its path."""
+        """Write one self-contained HTML page to `path`, a name that ends in .html or a folder, and give the file."""
         from torchstress.report.page import write_report
 
         return write_report(self, path)
@@ -173,7 +173,7 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write everything to one safetensors file, which `torchstress.load` opens, and give its path.
 
-        A folder, a path that ends in a slash or one with no suffix gets `result.safetensors` inside it. A suffix of
+        A folder, a `path` that ends in a slash or one with no suffix gets `result.safetensors` inside it. A suffix of
         another format, such as .json, gives a warning; the result is still saved.
         """
         target = result_file(path)
@@ -190,7 +190,7 @@ class Result:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Open the file or folder that `save` was given, if it holds this class. Nothing is unpickled."""
+        """Open the `path` that `save` was given, if it holds this class. Nothing is unpickled."""
         source = Path(path).expanduser()
         record = records.read(source / _FILE_IN_FOLDER if source.is_dir() else source)
         if "kind" not in record.header:
@@ -270,12 +270,5 @@ def _rebuild(header: dict[str, Any], prefix: str, arrays: Mapping[str, Tensor]) 
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Open a saved result of any kind. It runs no code from the file.
-
-    Args:
-        path: The file or folder that `save` or `--out` wrote.
-
-    Returns:
-        The result, as the class that its study returns.
-    """
+    """Open the file or folder that `save` or `--out` wrote to `path`, as its study's class. It runs no code from it."""
     return Result.load(path)

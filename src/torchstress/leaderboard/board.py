@@ -26,33 +26,23 @@ def as_published(share: float) -> float:
 
 @dataclass(frozen=True)
 class Entry:
-    """One model on a board. Accuracies are fractions from 0 to 1.
-
-    Args:
-        position: Its rank. Tied entries have the same one.
-        name: Its RobustBench id.
-        accuracy: What the board is ordered by: the best known attack's figure, or the mean over the corruptions.
-        clean_accuracy: On the clean images.
-        architecture: As RobustBench names it.
-        extra_data: Whether it was trained with additional data.
-        unreliable: Whether RobustBench marks its evaluation as unreliable.
-        autoattack_accuracy: Under standard AutoAttack; None on a corruption board.
-        eps: The radius that it was evaluated at; None on a corruption board.
-        mce: The mean corruption error, where it is published.
-        notes: What keeps the figure from being a plain run of the board's protocol.
-    """
+    """One model on a board. Accuracies are fractions from 0 to 1; a figure that its board lacks is None."""
 
     position: int
+    """Tied entries have the same one."""
     name: str
     accuracy: float
+    """What the board is ordered by: the best known attack's figure, or the mean over the corruptions."""
     clean_accuracy: float
     architecture: str
     extra_data: bool
     unreliable: bool
+    """Whether RobustBench marks its evaluation so."""
     autoattack_accuracy: float | None
     eps: float | None
     mce: float | None
     notes: str
+    """What keeps the figure from being a plain run of the board's protocol."""
 
     def as_dict(self) -> dict[str, Any]:
         """The fields, and three of them also under VisProbe's names."""
@@ -81,14 +71,7 @@ class Leaderboard:
         self.entries = tuple(_entry(record, figures.index(record["robust"]) + 1, protocol) for record in records)
 
     def position_of(self, accuracy: float) -> int:
-        """Look an accuracy up in the table. This is not a claim of rank.
-
-        Args:
-            accuracy: A fraction from 0 to 1.
-
-        Returns:
-            One more than the number of better entries.
-        """
+        """One more than the number of entries above `accuracy`, a fraction. This is a look-up, not a claim of rank."""
         try:
             valid = 0 <= float(accuracy) <= 1
         except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The boards and the gate under VisProbe's names. It is also `torchstress.leaderboard`."""
+"""The boards and the gate under VisProbe's names."""
 
 from typing import Any
 
@@ -12,16 +12,7 @@ LeaderboardComparison = Ranking
 
 
 def validate_protocol(result: Result, dataset: str, threat: str) -> None:
-    """Check that a result follows the RobustBench protocol of a board.
-
-    Args:
-        result: What `robustbench_eval` returned.
-        dataset: "cifar10", "cifar100" or "imagenet".
-        threat: "Linf", "L2" or "corruptions".
-
-    Raises:
-        ProtocolError: With every violation in its message and in `violations`.
-    """
+    """Raise a `ProtocolError` with every way in which `result` departs from the board of `dataset` and `threat`."""
     rank_result(result, dataset, threat)
 
 
@@ -50,37 +41,15 @@ class RobustBenchClient:
         return [entry.as_dict() for entry in self._board]
 
     def top_k(self, k: int) -> list[dict[str, Any]]:
-        """List the best entries.
-
-        Args:
-            k: How many.
-
-        Returns:
-            The entries, best first.
-        """
+        """The best `k` entries."""
         return self.entries()[: as_count(k, "k", 0)]
 
     def rank(self, robust_acc: float) -> int:
-        """Look an accuracy up in the table. This is not a claim of rank.
-
-        Args:
-            robust_acc: An accuracy from 0 to 1.
-
-        Returns:
-            One more than the number of better entries.
-        """
+        """`Leaderboard.position_of` the accuracy `robust_acc`. This is not a claim of rank."""
         return self._board.position_of(robust_acc)
 
     def neighbors(self, robust_acc: float, k: int = 3) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        """Find the entries nearest to an accuracy. Ties are left out.
-
-        Args:
-            robust_acc: An accuracy from 0 to 1.
-            k: How many on each side.
-
-        Returns:
-            Those above and those below, each best first.
-        """
+        """The `k` nearest entries above `robust_acc` and below it, each best first. Ties are left out."""
         entries, better, k = self.entries(), self.rank(robust_acc) - 1, as_count(k, "k", 0)
         below = [entry for entry in entries if entry["robust_acc"] < as_published(float(robust_acc))]
         return entries[max(better - k, 0) : better], below[:k]

@@ -5,7 +5,7 @@ import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import PIL
 import torch
@@ -29,7 +29,7 @@ from torchstress.runtime.engine import Engine, Model
 from torchstress.runtime.placement import choose_device, data_device
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.store import check_writable
-from torchstress.runtime.study import Options, Study
+from torchstress.runtime.study import Options, RunOptions, Study
 from torchstress.studies.model_study import Setup
 
 _EXAMINED_SAMPLES = 32
@@ -46,18 +46,10 @@ def robustbench_eval(
     corruptions: str | os.PathLike[str] | None = None,
     preprocessing: str | Preprocess | None = None,
     n_examples: int | None = None,
-    confirm: bool = False,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
     bundle: str | os.PathLike[str] | None = None,
     name: str = "model",
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
-    seed: int = 0,
-    budget: Budget | None = None,
-    shard_size: int | None = None,
-    distributed: bool | None = None,
-    verbose: bool = True,
     eps: float | None = None,
+    **options: Unpack[RunOptions],
 ) -> RobustBenchResult:
     """Evaluate `model`, which takes images in [0, 1], as the board `dataset`/`threat` prescribes.
 
@@ -71,16 +63,8 @@ def robustbench_eval(
         n_examples: Fewer samples, for a trial run that cannot be ranked.
         bundle: A file for the result with its adversarial examples, for `verify`.
         eps: The board's radius. The protocol fixes it, so any other is refused.
-        batch_size: Samples per model call. By default as many as fit.
-        seed: Decides the attack's starts.
-        device: Where to run. By default a GPU, if there is one.
         name: The model's name in the result.
-        checkpoint_dir: A folder for finished shards, from which an interrupted run resumes.
-        shard_size: Samples per shard.
-        distributed: Whether to share the work with the other processes. By default, only under `torchrun`.
-        verbose: Whether to print an estimate and a progress bar.
-        budget: A limit on the estimated time and cost. By default one hour or $5.
-        confirm: Run even above the budget.
+        **options: The `RunOptions`. Here `verbose` is on by default, and the `budget` is one hour or $5.
 
     Returns:
         The verdict on each sample, with the evidence that a rank needs.
@@ -90,25 +74,17 @@ def robustbench_eval(
     preprocess = as_preprocess(preprocessing or (own if isinstance(own, Preprocess) else "Res256Crop224"))
     if eps is not None and not math.isclose(checks.as_number(eps, "eps"), protocol.eps, rel_tol=1e-6):
         raise InputError(f"eps is {eps:g}, but {protocol.board} prescribes {protocol.eps:g}. For another, use sweep.")
-    options = Options(
-        device=choose_device(device, model, data=data_device(data)),
-        seed=seed,
-        batch_size=batch_size,
-        checkpoint_dir=checkpoint_dir,
-        shard_size=shard_size,
-        distributed=distributed,
-        verbose=verbose,
-        budget=budget or Budget(),
-        confirm=confirm,
-    )
-    team = Team(choose_device(options.device), distributed=distributed)
+    options["device"] = device = choose_device(options.get("device"), model, data=data_device(data))
+    options["budget"] = options.get("budget") or Budget()
+    run = Options.of(options, verbose=True)
+    team = Team(device, distributed=run.distributed)
     if bundle is not None and team.rank == 0:
         check_writable(Path(bundle).expanduser().parent)
     with torch.inference_mode(False):
         with WarningLog().listening() as heard, team.one_per_machine_first():
             board_data = load_board_data(protocol, data, corruptions, n_examples, preprocess)
-        plan = _Plan(protocol, board_data, options.seed)
-        study = Study(name, options, model, check=plan.check)
+        plan = _Plan(protocol, board_data, run.seed)
+        study = Study(name, run, model, check=plan.check)
         study.log.extend(heard.entries.items())
         weights = study.weights_sha256
         with study:
@@ -116,7 +92,7 @@ def robustbench_eval(
             if team.rank == 0:
                 _warn_if_unrankable(protocol, board_data, admitted, weights, is_trial=n_examples is not None)
             # Checkpoints always hold the examples, so that a bundle can be made afterwards without another attack.
-            keep_examples = bundle is not None or checkpoint_dir is not None
+            keep_examples = bundle is not None or run.checkpoint_dir is not None
             measured = _attacked(study, plan, plan.attack, keep_examples) if plan.attack else _corrupted(study, plan)
     result = study.finish(_assemble(study, plan, measured, admitted))
     if bundle is not None and team.rank == 0:

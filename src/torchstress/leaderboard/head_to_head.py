@@ -9,7 +9,7 @@ from torchstress.core import checks
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
 from torchstress.core.result import Field
 from torchstress.core.sections import Facts, Section, Table
-from torchstress.core.text import exports, percent
+from torchstress.core.text import percent
 from torchstress.leaderboard.board import Leaderboard
 from torchstress.leaderboard.protocols import Protocol, protocol_for
 from torchstress.loading.robustbench_zoo import Weights, load_zoo_model, zoo_names
@@ -170,9 +170,5 @@ class HeadToHead(CompositionalResults):
         details = (Section(f"{section.title} ({_LABEL})", section.blocks) for section in super().sections())
         return [Section(self.title, [facts, self._table()]), *details]
 
-    def to_markdown(self) -> str:
-        return exports.markdown(self._table())
-
-    def to_latex(self) -> str:
-        """A table for the booktabs package."""
-        return exports.latex(self._table())
+    def _compact_tables(self) -> list[Table]:
+        return [self._table()]

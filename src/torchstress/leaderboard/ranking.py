@@ -6,9 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from torchstress.core.errors import InputError, ProtocolError
-from torchstress.core.result import Result
+from torchstress.core.rate import Rate
+from torchstress.core.result import Field, Result
 from torchstress.core.sections import Facts, Section, Table
-from torchstress.core.text import eps_text, exports, percent, percent_with_interval
+from torchstress.core.text import eps_text, percent
 from torchstress.leaderboard import gate
 from torchstress.leaderboard.board import Entry, Leaderboard, as_published
 from torchstress.leaderboard.protocols import Protocol, protocol_for
@@ -17,20 +18,10 @@ _NEIGHBOURS = 3
 
 
 def rank_result(result: Result, dataset: str, threat: str, name: str | None = None) -> "Ranking":
-    """Place a result on its board. `ProtocolError` lists every reason why it has no rank.
-
-    Args:
-        result: From `robustbench_eval`.
-        dataset: "cifar10", "cifar100" or "imagenet".
-        threat: "Linf", "L2" or "corruptions".
-        name: The model's name in the ranking. By default that in the result.
-
-    Returns:
-        The rank, its range and its neighbours.
-    """
+    """Place a result on its board, under its own name or `name`. `ProtocolError` lists every reason against it."""
     protocol = protocol_for(dataset, threat)
     if found := gate.violations(result, protocol):
-        raise ProtocolError(refusal(protocol, found), found)
+        raise ProtocolError(_refusal(protocol, found), found)
     evaluation: Any = result
     board, accuracy = Leaderboard(dataset, threat), evaluation.metadata["accuracy"]
     rank = board.position_of(accuracy)
@@ -59,7 +50,7 @@ def rank_result(result: Result, dataset: str, threat: str, name: str | None = No
     )
 
 
-def refusal(protocol: Protocol, violations: list[str]) -> str:
+def _refusal(protocol: Protocol, violations: list[str]) -> str:
     return (
         f"This result has no rank on RobustBench {protocol.board}:\n"
         + "".join(f"  - {violation}\n" for violation in violations)
@@ -74,31 +65,22 @@ class Ranking(Result):
     kind = "vision.ranking"
     title = "RobustBench rank"
 
-    @property
-    def rank(self) -> int:
-        """One more than the number of entries that are better."""
-        return int(self.metadata["rank"])
-
-    @property
-    def total(self) -> int:
-        """The entries on the board, without this model."""
-        return int(self.metadata["total"])
+    model_name, dataset, threat = Field[str](), Field[str](), Field[str]()
+    rank = Field[int]()
+    """One more than the number of entries that are better."""
+    total = Field[int]()
+    """The entries on the board, without this model."""
+    accuracy = robust_acc = Field[float](key="accuracy")
+    clean_accuracy = Field[float | None]()
+    mce = Field[float | None]()
+    snapshot_date = Field[str]()
+    """The date of the leaderboard's data, as YYYY-MM-DD."""
 
     @property
     def rank_range(self) -> tuple[int, int]:
         """The best and the worst rank inside the accuracy's 95% interval."""
         best, worst = self.metadata["rank_range"]
         return best, worst
-
-    @property
-    def accuracy(self) -> float:
-        """The robust accuracy that was ranked, from 0 to 1."""
-        return float(self.metadata["accuracy"])
-
-    @property
-    def snapshot_date(self) -> str:
-        """The date of the leaderboard's data, as YYYY-MM-DD."""
-        return str(self.metadata["snapshot_date"])
 
     @property
     def above(self) -> list[Entry]:
@@ -116,10 +98,6 @@ class Ranking(Result):
         return [Entry(**entry) for entry in self.metadata["below"]]
 
     # VisProbe's names for the same things.
-    model_name = property(lambda self: self.metadata["model_name"])
-    dataset = property(lambda self: self.metadata["dataset"])
-    threat = property(lambda self: self.metadata["threat"])
-    robust_acc = property(lambda self: self.accuracy)
     eps = property(lambda self: self._protocol.eps)
     attack = property(lambda self: "autoattack-standard" if self._protocol.has_attack else "none")
     percentile = property(lambda self: 100 * self.rank / self.total, doc="The x of 'in the top x%'.")
@@ -128,7 +106,7 @@ class Ranking(Result):
 
     @property
     def _protocol(self) -> Protocol:
-        return protocol_for(self.metadata["dataset"], self.metadata["threat"])
+        return protocol_for(self.dataset, self.threat)
 
     @property
     def _place(self) -> str:
@@ -146,18 +124,12 @@ class Ranking(Result):
 
         def row(position: int, name: str, clean: float | None, accuracy: float, notes: str) -> list[str]:
             gap = f"{100 * (accuracy - as_published(self.accuracy)):+.2f}"
-            return [
-                str(position),
-                name,
-                percent(math.nan if clean is None else clean, 2),
-                percent(accuracy, 2),
-                gap,
-                notes,
-            ]
+            shown = [percent(math.nan if clean is None else clean, 2), percent(accuracy, 2)]
+            return [str(position), name, *shown, gap, notes]
 
         entries = [*self.above, *self.ties, *self.below]
         rows = [row(entry.position, entry.name, entry.clean_accuracy, entry.accuracy, entry.notes) for entry in entries]
-        own = (self.metadata["model_name"], self.metadata["clean_accuracy"], as_published(self.accuracy))
+        own = (self.model_name, self.clean_accuracy, as_published(self.accuracy))
         rows.insert(len(self.above), row(self.rank, *own, "this evaluation"))
         return Table(["#", "Model", "Clean", "Robust", "Gap", "Notes"], rows, caption, highlight=len(self.above))
 
@@ -165,7 +137,7 @@ class Ranking(Result):
         best, worst = self.rank_range
         reach = f"ranks {best} to {worst}" if best != worst else "no other rank"
         return [
-            f"With {percent(self.accuracy, 2)}, {self.metadata['model_name']} ranks {self._place} on RobustBench "
+            f"With {percent(self.accuracy, 2)}, {self.model_name} ranks {self._place} on RobustBench "
             f"{self._protocol.board} as of {self.snapshot_date}. Its 95% interval covers {reach}."
         ]
 
@@ -173,29 +145,22 @@ class Ranking(Result):
         protocol, (best, worst) = self._protocol, self.rank_range
         facts = {
             "Rank": f"{self._place} (95% interval: {best} to {worst})",
-            **figures(protocol, self.accuracy, self.metadata["interval"], self.metadata, protocol.n_samples),
+            **figures(protocol, Rate(self.accuracy, *self.metadata["interval"]), self.clean_accuracy, self.mce),
             **({"Preprocessing": self._preprocessing} if self._preprocessing else {}),
             "Snapshot": self.snapshot_date,
         }
-        return [Section(f"RobustBench {protocol.board}: {self.metadata['model_name']}", [Facts(facts), self._table()])]
+        return [Section(f"RobustBench {protocol.board}: {self.model_name}", [Facts(facts), self._table()])]
 
     def rows(self) -> list[dict[str, Any]]:
         fields = ("dataset", "threat", "rank", "total", "accuracy", "clean_accuracy", "mce", "snapshot_date")
-        row = {"model": self.metadata["model_name"], **{name: self.metadata[name] for name in fields}}
-        bounds = ("accuracy_low", "accuracy_high", "rank_best", "rank_worst")
-        return [row | dict(zip(bounds, [*self.metadata["interval"], *self.rank_range], strict=True))]
+        bounds = dict(zip(("accuracy_low", "accuracy_high"), self.metadata["interval"], strict=True))
+        bounds["rank_best"], bounds["rank_worst"] = self.rank_range
+        return [{"model": self.model_name, **{name: getattr(self, name) for name in fields}, **bounds}]
 
-    def _published_table(self) -> Table:
+    def _compact_tables(self) -> list[Table]:
         protocol = self._protocol
         sizing = f" ({self._preprocessing})" if self._preprocessing else ""
-        return self._table(f"{self.verdict()[0]} Protocol: {protocol.method}, {protocol.n_samples:,} images{sizing}.")
-
-    def to_markdown(self) -> str:
-        return exports.markdown(self._published_table())
-
-    def to_latex(self) -> str:
-        """A table for the booktabs package."""
-        return exports.latex(self._published_table())
+        return [self._table(f"{self.verdict()[0]} Protocol: {protocol.method}, {protocol.n_samples:,} images{sizing}.")]
 
     def to_submission(
         self,
@@ -222,7 +187,7 @@ class Ranking(Result):
         Returns:
             The record as JSON text.
         """
-        protocol, clean = self._protocol, self.metadata["clean_accuracy"]
+        protocol, clean = self._protocol, self.clean_accuracy
         if clean is None:
             raise InputError("A submission needs the clean accuracy. Evaluate again with the clean images as data=.")
         record = {
@@ -239,16 +204,17 @@ class Ranking(Result):
             "reported": f"{100 * self.accuracy:.2f}",
             "autoattack_acc" if protocol.has_attack else "corruptions_acc": f"{100 * self.accuracy:.2f}",
         }
-        if self.metadata["mce"] is not None:
-            record["corruptions_mce"] = f"{100 * self.metadata['mce']:.2f}"
+        if self.mce is not None:
+            record["corruptions_mce"] = f"{100 * self.mce:.2f}"
         return json.dumps(record, indent=2) + "\n"
 
 
-def figures(protocol: Protocol, accuracy: float, interval: Any, more: dict[str, Any], n_samples: int) -> dict[str, str]:
-    """The lines that a result shows, ranked or not. `more` holds `clean_accuracy` and `mce`, which may be None."""
-    optional = {"Clean accuracy": more["clean_accuracy"], "mCE": more["mce"]}
+def figures(
+    protocol: Protocol, rate: Rate, clean: float | None, mce: float | None, n_samples: int | None = None
+) -> dict[str, str]:
+    """The lines that a result shows, ranked or not."""
     return {
-        "Robust accuracy": percent_with_interval(accuracy, interval[0], interval[1], digits=2),
-        **{label: percent(value, 2) for label, value in optional.items() if value is not None},
-        "Protocol": f"{protocol.method}, {n_samples:,} images",
+        "Robust accuracy": rate.text(2),
+        **{label: percent(value, 2) for label, value in (("Clean accuracy", clean), ("mCE", mce)) if value is not None},
+        "Protocol": f"{protocol.method}, {n_samples or protocol.n_samples:,} images",
     }

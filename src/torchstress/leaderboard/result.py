@@ -15,6 +15,7 @@ from torchstress.leaderboard import gate
 from torchstress.leaderboard.board import snapshot
 from torchstress.leaderboard.protocols import CORRUPTIONS, SEVERITIES, Protocol, protocol_for
 from torchstress.leaderboard.ranking import Ranking, figures, rank_result
+from torchstress.studies.sweep.corruptions import accuracy_interval
 from torchstress.studies.sweep.evaluation import EvaluationResult
 
 
@@ -44,9 +45,9 @@ class RobustBenchResult(EvaluationResult):
         """An image's 75 corrupted versions are not independent, so for the interval they count as one sample."""
         if self.correct_mask.ndim == 1:
             return super().rate
-        low, high = stats.mean_interval(self.correct_mask.flatten(0, 1).double().mean(0))
-        ends = float(low.nan_to_num(0).clamp_min(0)), float(high.nan_to_num(1).clamp_max(1))
-        return Rate(float(stats.share(self.correct_mask.flatten())), *ends)
+        return Rate(
+            float(stats.share(self.correct_mask.flatten())), *(accuracy_interval(self.correct_mask) or (0.0, 1.0))
+        )
 
     @property
     def clean_accuracy(self) -> float:
@@ -105,8 +106,7 @@ class RobustBenchResult(EvaluationResult):
         if (ranking := self._ranking()) is not None:
             return [*ranking.sections(), *self._corruption_sections()]
         clean = self.clean_accuracy if len(self.arrays["unattacked_correct"]) else None
-        more = {"clean_accuracy": clean, "mce": self.mce}
-        facts = Facts(figures(self.protocol, self.accuracy, self.interval, more, self.n_samples))
+        facts = Facts(figures(self.protocol, self.rate, clean, self.mce, self.n_samples))
         reasons = Table(["Not ranked, because"], [[violation] for violation in self.violations])
         title = f"RobustBench {self.protocol.board}: {self.model_name}"
         return [Section(title, [facts, reasons]), *self._corruption_sections()]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import PIL
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchstress.attacks.autoattack import AutoAttack
 from torchstress.core import checks, keys, stats
 from torchstress.core.errors import InputError
+from torchstress.core.findings import Finding
 from torchstress.core.provenance import numerics, provenance
 from torchstress.core.result import Result, load
 from torchstress.leaderboard import admission, gate
@@ -81,7 +82,23 @@ def verify(
             reasons += replay.admission_violations()
             if reattack:
                 found.append(replay.reattack(reattack))
-    return Verification.of(claim, found, list(dict.fromkeys(reasons)), passes, reattack, provenance(engine.device))
+    metadata = {
+        "model_name": claim.model_name,
+        "dataset": protocol.dataset,
+        "threat": protocol.threat,
+        "accuracy": claim.accuracy,
+        "n_samples": claim.n_samples,
+        "checks": [asdict(check) for check in found],
+        "violations": list(dict.fromkeys(reasons)),
+        "forward_passes": passes,
+        "reattack": min(reattack, int(claim.correct_mask.sum())),
+    }
+    replayed = {name: claim.provenance.get(name) for name in ("weights_sha256", "evidence_sha256")}
+    findings = list(claim.findings)
+    if failed := [check.check for check in found if not check.passed]:
+        evidence = f"These did not hold: {'; '.join(failed)}."
+        findings.append(Finding("verification-failed", evidence, "Do not quote this figure; evaluate again."))
+    return Verification(metadata=metadata, provenance=provenance(engine.device, **replayed), findings=findings)
 
 
 def _open(bundle: str | os.PathLike[str] | Result) -> RobustBenchResult:

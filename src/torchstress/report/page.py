@@ -50,14 +50,7 @@ def report_file(path: str | os.PathLike[str]) -> Path:
 
 
 def notebook_html(result: Result) -> str:
-    """The report for a notebook's cell.
-
-    Args:
-        result: Any result.
-
-    Returns:
-        An HTML fragment whose styles reach nothing outside it.
-    """
+    """The report of `result` for a notebook's cell: an HTML fragment whose styles reach nothing outside it."""
     return printable(macros("page").fragment(**_contents(result)))
 
 

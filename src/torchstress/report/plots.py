@@ -1,6 +1,6 @@
 """Each plot of the report as a matplotlib figure. Neither pyplot's state nor the backend is touched."""
 
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.result import Result
@@ -96,16 +96,7 @@ def plot_curves(
 
 
 def plot_heat_map(source: Result | HeatMap, *, section: str | None = None, ax: "Axes | None" = None) -> "Figure":
-    """Draw a heat map, such as a sweep's transforms by intensities.
-
-    Args:
-        source: A result, whose first plot of this kind is drawn; or the block itself.
-        section: Look only in sections whose title contains this.
-        ax: Axes of your own to draw into.
-
-    Returns:
-        The matplotlib figure.
-    """
+    """Draw a heat map, such as transforms by intensities. `source`, `section` and `ax` are as in `plot_curves`."""
     from torchstress.report import drawing
 
     block = _choose(source, HeatMap, section)
@@ -115,16 +106,7 @@ def plot_heat_map(source: Result | HeatMap, *, section: str | None = None, ax: "
 
 
 def plot_bars(source: Result | Bars, *, section: str | None = None, ax: "Axes | None" = None) -> "Figure":
-    """Draw horizontal bars, such as a sensitivity profile.
-
-    Args:
-        source: A result, whose first plot of this kind is drawn; or the block itself.
-        section: Look only in sections whose title contains this.
-        ax: Axes of your own to draw into.
-
-    Returns:
-        The matplotlib figure.
-    """
+    """Draw bars, such as a sensitivity profile. `source`, `section` and `ax` are as in `plot_curves`."""
     from torchstress.report import drawing
 
     block = _choose(source, Bars, section)
@@ -134,43 +116,21 @@ def plot_bars(source: Result | Bars, *, section: str | None = None, ax: "Axes | 
 
 
 def plot_gallery(source: Result | Gallery, *, section: str | None = None) -> "Figure":
-    """Draw failures beside their clean images.
-
-    Args:
-        source: A result, whose first plot of this kind is drawn; or the block itself.
-        section: Look only in sections whose title contains this.
-
-    Returns:
-        The matplotlib figure.
-    """
+    """Draw failures beside their clean images. `source` and `section` are as in `plot_curves`."""
     from torchstress.report import drawing
 
     return drawing.gallery_figure(_choose(source, Gallery, section))
 
 
 def figures(result: Result) -> dict[str, "Figure"]:
-    """Draw every plot of a result's report.
-
-    Args:
-        result: Any result.
-
-    Returns:
-        The matplotlib figures in the report's order, under names such as "Accuracy of resnet: heat map".
-    """
+    """Every plot of the report of `result`, in its order, under names such as "Accuracy of resnet: heat map"."""
     drawn: dict[str, Figure] = {}
+    plotters: dict[type, Any] = {Curves: plot_curves, HeatMap: plot_heat_map, Bars: plot_bars, Gallery: plot_gallery}
     for title, block in _plots(result):
         name = stem = f"{title}: {_NAMES[type(block)]}"
         count = 1
         while name in drawn:
             count += 1
             name = f"{stem} {count}"
-        match block:
-            case Curves():
-                drawn[name] = plot_curves(block)
-            case HeatMap():
-                drawn[name] = plot_heat_map(block)
-            case Bars():
-                drawn[name] = plot_bars(block)
-            case Gallery():
-                drawn[name] = plot_gallery(block)
+        drawn[name] = plotters[type(block)](block)
     return drawn

@@ -1,6 +1,6 @@
 """`assert_robust`: a robustness floor as one line of a test."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torchstress.attacks.base import Attack
@@ -76,6 +76,8 @@ def assert_robust(
     __tracebackhide__ = True  # pytest shows the caller's line
     if min_accuracy is None and max_drop is None and no_worse_than is None:
         raise InputError("There is nothing to assert. Give min_accuracy, max_drop or no_worse_than.")
+    if isinstance(model, Mapping):
+        raise InputError("assert_robust takes one model. Call it for each of them.")
     floor = 0.0 if min_accuracy is None else as_number(min_accuracy, "min_accuracy", 0, 1)
     allowed = 1.0 if max_drop is None else as_number(max_drop, "max_drop", 0, 1)
     earlier = no_worse_than if isinstance(no_worse_than, Result | None) else load(no_worse_than)

@@ -1,4 +1,4 @@
-"""Results that release 0.2 stored keep their figures, and serve as a baseline for a run of today."""
+"""Results that earlier releases stored keep their figures, and serve as a baseline for a run of today."""
 
 from pathlib import Path
 
@@ -57,3 +57,10 @@ def test_a_stored_experiment_keeps_its_ranking_and_is_a_baseline():
     assert ([(change.lost, change.won) for change in same.changes], same.findings) == ([(0, 0)] * 6, ())
     worse = ts.compare({"stored": stored, "today": ts.sweep(dict.fromkeys(models(), brightest_row(1.0)), X, Y, **GRID)})
     assert [change.condition for change in worse.worse] == ["even: contrast 0.5 + fast Linf 0.03125"]
+
+
+def test_a_sweep_that_was_stored_with_its_metrics_agrees_with_one_that_gets_them_on_opening():
+    old, new = (ts.load(STORED / "classification" / f"{name}.safetensors") for name in ("probing.sweep", "metrics"))
+    assert (new.axes, new.verdict()) == (old.axes, old.verdict())
+    torch.testing.assert_close(new.arrays["unattacked_metrics"], old.arrays["unattacked_metrics"], atol=1e-6, rtol=0)
+    assert ts.compare(old, new).accuracy.tolist() == [[1, 1, 0]] * 2

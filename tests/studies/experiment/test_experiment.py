@@ -71,6 +71,8 @@ def test_a_sweep_of_a_dict_gives_what_an_experiment_gives():
     assert torch.equal(own.arrays["loss"], ts.sweep(models["other"], X.flip(3), Y, *grid).arrays["loss"])
     with pytest.raises(ts.InputError, match="named by their keys"):
         ts.sweep(models, X, Y, name="mine")
+    with pytest.raises(ts.InputError, match="one model"):
+        ts.testing.assert_robust(models, X, Y, min_accuracy=0.5)
 
 
 def test_all_frames_and_messages_speak_of_transform_and_intensity():

@@ -49,11 +49,7 @@ class Leading(NamedTuple):
 
 
 class SweepResult(Measurement):
-    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`.
-
-    The frames of `per_sample`, `per_class`, `per_group` and `confusions` cover every cell, unless a `transform` or an
-    `intensity` narrows them.
-    """
+    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`."""
 
     kind = "probing.sweep"
 
@@ -64,6 +60,8 @@ class SweepResult(Measurement):
     """Each sample's file or id, where the data has them."""
     columns = Field[Mapping[str, list[str]]]({})
     """The data's own columns, as text."""
+    example_texts = Field[Sequence[list[str]]](())
+    """For a task that draws its answers: what each of the `examples` says of the clean and the perturbed image."""
 
     def __init__(self, arrays: Mapping[str, Tensor] | None = None, **fields: Any) -> None:
         super().__init__(arrays, **fields)
@@ -160,7 +158,7 @@ class SweepResult(Measurement):
         return self.task == CLASSIFICATION.name and set(self.metrics) <= set(CLASSIFICATION.metrics)
 
     def metric(self, name: str) -> Tensor:
-        """One of `metrics`, after the attack if there was one. Under an attack, top-5 and ECE warn."""
+        """The metric `name`, one of `metrics`, after the attack. Under an attack, top-5 and ECE warn."""
         name = "accuracy" if name == self.measure == "agreement" else name
         if name not in self.metrics:
             raise self._missing(name)
@@ -183,7 +181,7 @@ class SweepResult(Measurement):
         return unknown("metric", name, self.metrics)
 
     def metric_interval(self, name: str) -> tuple[Tensor, Tensor]:
-        """The 95% interval of a metric in `resampled`, from a bootstrap over the samples; of the accuracy, Wilson's."""
+        """The 95% interval of the metric `name`: Wilson's for the accuracy, a bootstrap's for those in `resampled`."""
         if name in ("accuracy", "agreement", self.verdict_metric):
             return self.interval
         if name not in self.resampled:
@@ -194,7 +192,7 @@ class SweepResult(Measurement):
         return low.float(), high.float()
 
     def is_fraction(self, name: str | None = None) -> bool:
-        """Whether a metric, by default the leading one, is shown as a percentage."""
+        """Whether the metric `name`, by default the leading one, is shown as a percentage."""
         name = name or self.metrics[0]
         values = self.arrays["metrics"][self.metrics.index(name)]
         return name not in self.errors and not bool(((values < 0) | (values > 1)).any())
@@ -260,7 +258,7 @@ class SweepResult(Measurement):
         return [(t, i) for t in rows for i in columns]
 
     def cell(self, transform: str, intensity: float) -> EvaluationResult:
-        """The per-sample results under one condition."""
+        """The per-sample results under one `transform` at one `intensity`."""
         return self._cell(*self._places(transform, intensity)[0])
 
     def cells(self) -> Iterator[EvaluationResult]:
@@ -296,7 +294,7 @@ class SweepResult(Measurement):
         return found
 
     def per_sample(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """Every sample's verdict, in one row per cell and sample.
+        """Every sample's verdict, in one row per cell and sample. `transform` and `intensity` narrow the cells.
 
         The columns are `sample` (its position), `id` (its file, as text), the label, the task's figures for it after
         the attack, `unattacked_correct`, `clean_correct`, and the data's own columns as text. One of those whose name
@@ -305,7 +303,7 @@ class SweepResult(Measurement):
         return frames.per_sample(self, self._places(transform, intensity))
 
     def per_class(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The task's figures, in one row per cell and class that occurs.
+        """The task's figures, in one row per cell and class. `transform` and `intensity` narrow the cells.
 
         The columns are `class`, `class_name`, `count`, each figure after the attack, and the leading one as
         `unattacked_...` and `clean_...`. For classification that is the accuracy (the recall), with Wilson's 95%
@@ -314,7 +312,7 @@ class SweepResult(Measurement):
         return frames.per_class(self, self._places(transform, intensity))
 
     def per_group(self, column: str, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The accuracy, in one row per cell and value of one of the data's own `columns`, such as the camera.
+        """The accuracy, in one row per cell and value of the data's `column`, under `transform` and `intensity`.
 
         The columns are `group` (the value as text, "" for an empty cell), `count`, `accuracy` with Wilson's 95%
         interval, `unattacked_accuracy` and `clean_accuracy`. For other tasks than classification, accuracy is the
@@ -323,7 +321,10 @@ class SweepResult(Measurement):
         return frames.per_group(self, column, self._places(transform, intensity))
 
     def confusions(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """One row per cell and mistake, the commonest first: `label`, `prediction`, their names and `count`."""
+        """Which classes are taken for which. `transform` and `intensity` narrow the cells.
+
+        There is one row per cell and mistake, the commonest first: `label`, `prediction`, their names and `count`.
+        """
         return frames.confusions(self, self._places(transform, intensity))
 
     def curves(self, name: str | None = None) -> dict[str, Curve]:

@@ -42,7 +42,7 @@ class CompositionalResults(Result):
         return cells[model_name]
 
     def add_result(self, model_name: str, scenario: str, severity: float, result: EvaluationResult) -> None:
-        """File one evaluation under a transform (`scenario`) and intensity (`severity`), in place of any there."""
+        """File the evaluation `result` under `model_name`, a transform (`scenario`) and an intensity (`severity`)."""
         if not isinstance(result, EvaluationResult):
             raise InputError(f"add_result takes an EvaluationResult, not a {type(result).__name__}.")
         fields = {name: getattr(result, name) for name in ("axes", "metadata", "provenance", "findings", "parts")}
@@ -51,7 +51,7 @@ class CompositionalResults(Result):
         self.parts[f"{model_name!r}, {scenario!r} at {added.intensity!r}"] = added
 
     def get_result(self, model_name: str, scenario: str, severity: float) -> EvaluationResult:
-        """One model's per-sample results under a transform (`scenario`) at an intensity (`severity`)."""
+        """The per-sample results of `model_name` under a transform (`scenario`) at an intensity (`severity`)."""
         if scenario not in (cells := self._cells_of(model_name)):
             raise unknown("transform", scenario, cells)
         intensities = sorted(cells[scenario])
@@ -60,9 +60,9 @@ class CompositionalResults(Result):
     def compare_to_leaderboard(
         self, model_name: str, dataset: str, threat: str, *, scenario: str | None = None, severity: float | None = None
     ) -> Any:
-        """The `Ranking` of a model's `robustbench_eval` result. `ProtocolError` lists every reason why it has none.
+        """The `Ranking` of the `robustbench_eval` result of `model_name` on the board of `dataset` and `threat`.
 
-        `scenario` and `severity` name another of its evaluations to rank in place of that one.
+        `scenario` and `severity` name another of its evaluations. `ProtocolError` lists every reason against a rank.
         """
         from torchstress.leaderboard.ranking import rank_result
 
@@ -88,19 +88,19 @@ class CompositionalResults(Result):
         return pd.DataFrame(RankingDisplay(list(self.sweeps.values())).rows()).astype({"rank": "Int64"})
 
     def per_sample(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The rows of `SweepResult.per_sample` for one model after another."""
+        """The rows of `SweepResult.per_sample` for `transform` and `intensity`, model by model."""
         return self._joined(lambda sweep: sweep.per_sample(transform, intensity))
 
     def per_class(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The rows of `SweepResult.per_class` for one model after another."""
+        """The rows of `SweepResult.per_class` for `transform` and `intensity`, model by model."""
         return self._joined(lambda sweep: sweep.per_class(transform, intensity))
 
     def per_group(self, column: str, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The rows of `SweepResult.per_group` for one model after another."""
+        """The rows of `SweepResult.per_group` for `column`, `transform` and `intensity`, model by model."""
         return self._joined(lambda sweep: sweep.per_group(column, transform, intensity))
 
     def confusions(self, transform: str | None = None, intensity: float | None = None) -> "pd.DataFrame":
-        """The rows of `SweepResult.confusions` for one model after another."""
+        """The rows of `SweepResult.confusions` for `transform` and `intensity`, model by model."""
         return self._joined(lambda sweep: sweep.confusions(transform, intensity))
 
     def _joined(self, frame: Callable[[SweepResult], "pd.DataFrame"]) -> "pd.DataFrame":

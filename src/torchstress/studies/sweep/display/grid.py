@@ -68,9 +68,9 @@ def examples(sweep: "SweepResult") -> list[Example]:
     found = []
     for index, (t, i, sample) in enumerate(sweep.metadata.get("examples", [])):
         label, prediction = answer_texts(sweep.arrays, sweep.class_names, sample, (t, i, sample))
-        if "example_texts" in sweep.metadata:
-            label, prediction = sweep.metadata["example_texts"][index]
-        attacked = "example_texts" in sweep.metadata or bool(sweep.arrays["unattacked_correct"][t, i, sample])
+        if sweep.example_texts:
+            label, prediction = sweep.example_texts[index]
+        attacked = sweep.example_texts or sweep.arrays["unattacked_correct"][t, i, sample]
         condition = (
             condition_text(sweep, t, i) if attacked else f"{sweep.transforms[t]} at intensity {sweep.intensities[i]:g}"
         )
@@ -138,7 +138,7 @@ def _table_blocks(sweep: "SweepResult") -> list[Block]:
 def _gallery_sections(sweep: "SweepResult") -> list[Section]:
     """The report's section of failures beside their clean images, if there are any."""
     found = examples(sweep)
-    truth = "clean prediction" if sweep.measure == "agreement" or "example_texts" in sweep.metadata else "label"
+    truth = "clean prediction" if sweep.measure == "agreement" or sweep.example_texts else "label"
     caption = (
         f"Left: a clean image and its {truth}. Right: the mildest condition that fooled it, and the model's answer."
     )
