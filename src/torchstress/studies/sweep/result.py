@@ -49,7 +49,12 @@ class Leading(NamedTuple):
 
 
 class SweepResult(Measurement):
-    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`."""
+    """Per-sample arrays are `[transform, intensity, N]`, and reductions `[transform, intensity]`.
+
+    Args:
+        arrays: As for any `Result`. Those of a classifier get their metrics here, if they lack them.
+        **fields: The other arguments of a `Result`.
+    """
 
     kind = "probing.sweep"
 

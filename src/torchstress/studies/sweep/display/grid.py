@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from torchstress.core import stats
 from torchstress.core.metric_names import metric_label, metric_text
@@ -36,7 +37,10 @@ def _top_axes(sweep: "SweepResult") -> dict[str, tuple[str, dict[float, str]]]:
 def curves(sweep: "SweepResult", name: str | None, *, alone: bool = False) -> dict[str, Curve]:
     """The leading metric of each transform with its band; with `alone`, without the attack."""
     values, prefix = sweep.leading[:2][alone], "unattacked_" if alone else ""
-    bands = stats.wilson_interval(sweep.arrays[prefix + "correct"]) if sweep.metrics[0] == "accuracy" else ()
+    bands: tuple[Tensor, ...] = ()
+    if sweep.metrics[0] == "accuracy":
+        values, bands = values.float(), stats.wilson_interval(sweep.arrays[prefix + "correct"])
+        bands = tuple(end.float() for end in bands)  # the very numbers of `accuracy` and `interval`
     if sweep.resampled and alone:
         draws = sweep.arrays["unattacked_resampled"]
         bands = stats.draws_interval(values, draws, sweep.n_samples, is_fraction=sweep.is_fraction())
