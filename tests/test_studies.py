@@ -41,6 +41,7 @@ def evasion(**options):
 STUDIES = {
     "sweep": lambda **options: ts.sweep(MODEL, X, Y, ["noise"], [1], attack="fgsm", **options),
     "experiment": experiment,
+    "evaluate": lambda **options: ts.evaluate(MODEL, X, Y, attack="fgsm", **options),
     "curve": lambda **options: ts.robustness_curve(MODEL, X, Y, attack="fgsm", **options),
     "worst case": lambda **options: ts.worst_case(MODEL, X, Y, ["noise"], attack="fgsm", steps=1, **options),
     "transfer": lambda **options: ts.transfer({"a": MODEL, "b": OTHER}, X, Y, attack="fgsm", **options),

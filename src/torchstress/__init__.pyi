@@ -38,6 +38,7 @@ from .runtime.cost import Budget as Budget
 from .studies.compare.compare import compare as compare
 from .studies.curve import robustness_curve as robustness_curve
 from .studies.diagnose.diagnose import diagnose as diagnose
+from .studies.evaluate import evaluate as evaluate
 from .studies.experiment.experiment import CompositionalExperiment as CompositionalExperiment
 from .studies.structure.probe import StructureProbe as StructureProbe
 from .studies.sweep.results import CompositionalResults as CompositionalResults

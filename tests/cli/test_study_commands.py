@@ -1,4 +1,4 @@
-"""curve, worst-case and transfer, on models whose answers are known in closed form."""
+"""evaluate, curve, worst-case and transfer, on models whose answers are known in closed form."""
 
 import shlex
 
@@ -44,6 +44,15 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def test_evaluate_gives_the_accuracy_under_each_threat(run, capsys):
+    assert run("evaluate net.py:whole --threats Linf:0.1 L2:2.5 --fail-under 50%") == 0  # 2.5 / 192 ** 0.5 is 0.18
+    result = ts.load("result")
+    assert (result.accuracy.tolist(), result.union_accuracy) == ([0.75, 0.5], 0.5)
+    assert "union" in capsys.readouterr().out
+    assert run("evaluate net.py:whole --eps 0.3 --attack pgd --target 1 --fail-under 50%") == 1
+    assert ts.load("result").rows()[0]["targeted_success_rate"] == 0.75
+
+
 def test_the_curve_finds_each_distance_to_the_boundary(run):
     assert run("curve net.py:whole --eps 0.1 0.2,0.3 --cuda-graph --fail-under 25%") == 0
     curve = ts.load("result")
@@ -84,6 +93,8 @@ def test_transfer_reads_a_folder_once_for_models_alike(run, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("evaluate net.py:whole --threats Linf:0.1 --eps 0.1", "its own norm and eps"),
+        ("evaluate net.py:whole --threats Linf:much", "not a number"),
         ("curve net.py:whole --model net.py:red", "one model"),
         ("curve net.py:whole --eps 0,1", "decimal mark"),
         ("worst-case net.py:whole --limits 0,5", "Write it like 0.5"),

@@ -4,8 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import torch
 from torch import Tensor
@@ -14,31 +13,29 @@ from torchstress.attacks.blocks import block_rows, in_blocks
 from torchstress.attacks.logits import on_logits
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.recheck import filled_in, recheck, tried_starts
-from torchstress.attacks.result import EXAMPLES, AttackResult, joined
+from torchstress.attacks.result import AttackResult, gathered, joined
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding, distinct, warn
 from torchstress.core.provenance import provenance
 from torchstress.core.rows import per_row, piecewise, working_dtype
+from torchstress.data.base import Batch, Data, DataOptions
+from torchstress.data.door import as_data, wants_table
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization
 from torchstress.runtime.checks.memory import Checked, check_once
 from torchstress.runtime.checks.model import ModelChecks
 from torchstress.runtime.checks.reach import step_findings
 from torchstress.runtime.engine import Engine, Passes
 from torchstress.runtime.placement import CPU
-from torchstress.tabular.adapter import Table, needs_adapter, opened, threat_for
 from torchstress.tabular.constraints import Constraints
-from torchstress.tabular.encoding import encode, with_nan
 from torchstress.tasks.base import Task
-from torchstress.tasks.chance import chance_findings
 from torchstress.tasks.classification import Classification
 from torchstress.tasks.doubts import guessing_findings, output_findings
 from torchstress.tasks.goals import ANY_CLASS, Goal, SoftLabels
-from torchstress.tasks.registry import CLASSIFICATION, as_task
+from torchstress.tasks.registry import as_task
 from torchstress.threats.features import FeatureThreat
 from torchstress.threats.norms import Norm
 from torchstress.threats.threat import UNSTATED_BOUNDS, Threat
-from torchstress.transforms.sound.clips import Padded, are_unequal_clips
 
 Eps = float | Tensor | Threat | None
 """What an attack's constructor takes first."""
@@ -119,6 +116,10 @@ class Attack:
         attack._take(threat, usual if threat.eps is None else threat.eps)
         return attack
 
+    def for_data(self, data: Data) -> Self:
+        """The attack under the bounds that hold for `data`. A table's rules stay with the data."""
+        return self if data.on_table or data.threat is None or data.threat is self.threat else self.under(data.threat)
+
     @property
     def norm(self) -> str:
         """The name of the norm."""
@@ -128,21 +129,6 @@ class Attack:
     def constraints(self) -> Constraints | None:
         """A table's rules, until a study has settled them on its rows."""
         return self.threat.constraints
-
-    @property
-    def bounds_stated(self) -> bool:
-        """Whether the caller gave `bounds`."""
-        return self.threat.bounds_stated
-
-    def for_sound(self) -> Self:
-        """The attack without the bounds of pixels. Sound has none unless they are stated: a gain may pass 1."""
-        return self if self.bounds_stated else self.under(replace(self.threat, bounds=None))
-
-    def threat_for(self, x: Any) -> Threat:
-        """The attack's threat model, with any feature constraints settled on `x`, which holds all samples."""
-        if self.constraints is None:
-            return self.threat
-        return threat_for(*encode(x), self.threat.ball, self.constraints, self.threat.bounds, stated=self.bounds_stated)
 
     def check_threat(self, threat: Threat) -> None:
         """Refuse a `threat` that this attack cannot serve."""
@@ -227,96 +213,88 @@ class Attack:
         self,
         model: Any,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         eps: float | Tensor | None = None,
         key: Tensor | None = None,
-        task: str | Task | None = None,
-        normalized_with: Statistics | None = None,
         target: Any = None,
         reject: Any = None,
+        **options: Unpack[DataOptions],
     ) -> AttackResult:
-        """Attack samples on the model's device.
+        """Attack samples in memory, on the model's device. `torchstress.evaluate` streams them.
 
         Args:
             model: Gives logits `[N, classes]`, or the outputs of `task`. It is left as it was found.
-            x: Samples `[N, ...]` within the attack's bounds; for images `[N, C, H, W]` in [0, 1]. Or a table; or a
-                list of clips of unequal length, for which `x_adv` is such a list too.
-            y: Class indices `[N]`, or the targets of `task`. `pgd` and `fast` also take soft labels `[N, classes]`.
+            x: Samples within the attack's bounds, in any form that `sweep` takes; for images `[N, C, H, W]` in [0, 1].
+                Where their sizes differ, `x_adv` is a list.
+            y: Class indices `[N]`, the targets of `task`, or "predicted". `pgd` and `fast` also take soft labels
+                `[N, classes]`.
             eps: Replaces the attack's own radius: a number, or one per sample `[N]`.
             key: Keys `[N]` for the random draws. By default they are a hash of each sample.
-            task: A name or a `Task`. The default is classification.
-            normalized_with: `(mean, std)`, here or in the constructor: `x` is normalised, the model expects it so, and
-                `x_adv` is normalised too. `eps` and `size` stay in pixels from 0 to 1.
             target: The class to reach: one for all samples, one each `[N]`, "random" or "least_likely".
             reject: A class that stands for no answer. Reaching it is no success.
+            **options: The `DataOptions`: `task`, `sample_rate` and `normalized_with`. With that, here or in the
+                constructor, `x_adv` is normalised too, while `eps` and `size` stay in pixels from 0 to 1.
 
         Returns:
             The examples and each sample's verdict. A sample that is wrong when clean is not attacked.
         """
-        clips = Padded(x) if are_unequal_clips(x) else None
-        x, self = (x, self) if clips is None else (clips.x, self.for_sound())
-        task, normalization = self._task_for(task, y), as_normalization(normalized_with, self)
-        if normalization is not None:
-            with torch.inference_mode(False):
-                x = normalization.pixels(checks.as_tensor(x, "inputs"))
+        options["task"] = task = self._task_for(options.get("task"), y)
         self.check_task(task)
-        stated = self.constraints is not None or self.classes is not None
-        if (
-            clips is None
-            and isinstance(task, Classification)
-            and (stated or needs_adapter(model, x, y, gradients=self.needs == "gradients"))
-        ):
-            return self._call_on_table(model, x, y, self.eps if eps is None else eps, key, target, reject)
         with torch.inference_mode(False):
-            x = checks.as_rows(x, self.threat.bounds)
-            y = task.targets(None if task.compares_with_clean else y, len(x))
-            radius, goal = per_row(self.eps if eps is None else eps, x, "eps"), self._goal(task, target, reject, y)
-            with Engine(model, default_device=x.device, batch_size=self.batch_size, seed=self.seed) as engine:
-                engine.expect(task, normalization)
-                task = task.with_clean(engine.outputs(x)) if task.compares_with_clean else task
-                model_checks = ModelChecks(task, self, max(radius.tolist()))
-                places = [] if clips is None else clips.groups()
-                groups = [
-                    (x[rows, ..., :length], y[rows], radius[rows], None if key is None else key[rows], goal.take(rows))
-                    for rows, length in places
-                ] or [(x, y, radius, key, goal)]
-                # A query attack has no queries to spare, and re-checks its own successes.
-                check = partial(check_once, model_checks, engine, is_fresh=not task.compares_with_clean)
-                checked = check(*groups[0][:2]) if self.needs == "gradients" else Checked([])
-                parts = [self._run_in_blocks(engine, task, *group) for group in groups]
-                record = self._provenance(engine, task, model_checks.eps, goal)
-            for part in parts if clips is not None else ():
-                assert clips is not None
-                part.arrays |= {name: clips.pad(part.arrays[name]) for name in EXAMPLES if name in part.arrays}
-            result = joined(parts, x.device)
-            if clips is not None:
-                order = torch.cat([rows for rows, _ in places]).argsort()
-                result.arrays = {name: values[order] for name, values in result.arrays.items()}
-                result.arrays["length"] = torch.tensor(clips.lengths)
-            if normalization is not None:
-                result.arrays |= {
-                    name: normalization(result.arrays[name]) for name in EXAMPLES if name in result.arrays
-                }
-            found = [*self.pooled_findings(result.findings, result.details, len(x)), *checked.findings]
-            found += model_checks.settings(x)
-            found += guessing_findings(task, result.clean_logits, y)
-        warn(checked.news(findings := distinct(found)))
-        result.label, result.provenance, result.findings, result.passes = y, record, findings, engine.passes
+            table = wants_table(model, self, options.get("normalized_with"))
+            y = None if task.compares_with_clean else y
+            data = as_data(x, y, models=[model], table=table, **options).under(self)
+            attack, data = self.for_data(data), data.for_model(model, batch_size=self.batch_size, seed=self.seed)
+            batches, checked = data.batches(), Checked([])
+            first, count = batches[0], sum(len(batch.x) for batch in batches)
+            radius = per_row(self.eps if eps is None else eps, first.x.new_empty(count), "eps")
+            goal, largest = self._goal(data, count, target, reject), max(radius.tolist())
+            with data.engine(default_device=first.x.device, batch_size=self.batch_size, seed=self.seed) as engine:
+                if self.needs == "gradients":  # a query attack has no queries to spare, and re-checks its own successes
+                    model_checks = ModelChecks(data.task, attack, largest, data.on_table)
+                    checked = check_once(model_checks, engine, first.x, first.y, is_fresh=True)
+                parts = [self._run_batch(engine, data, batch, radius, key, goal) for batch in batches]
+                record = {"attack": attack.settings(), **self._aims(largest, goal), **data.provenance(), **engine.notes}
+            result = gathered(parts, batches, data)
+            result.passes = engine.passes
+            result.provenance = provenance(engine.device, precision=engine.precision, **record)
+            found = [*self.pooled_findings(result.findings, result.details, count), *checked.findings]
+            found += [*attack._doubts(data, largest, first.x), *data.findings(result.arrays["label"])]
+            if isinstance(result.clean_logits, Tensor):  # maps of unequal size are a list
+                found += guessing_findings(data.task, result.clean_logits, result.arrays["label"])
+            result.findings = distinct(found)
+        warn(checked.news(result.findings))
         return result
 
-    def _run_in_blocks(
-        self, engine: Engine, task: Task, x: Tensor, y: Tensor, eps: Tensor, key: Tensor | None, goal: Goal
+    def _run_batch(
+        self, engine: Engine, data: Data, batch: Batch, eps: Tensor, key: Tensor | None, goal: Goal
     ) -> AttackResult:
-        """`run` for any number of samples. The same ones share a decision on any device, whatever its memory."""
-        elements = x.shape[1:].numel() * task.footprint
+        """`run` in blocks that fit. The same samples share a decision on any device, whatever its memory.
+
+        `eps`, `key` and `goal` are those of all the data's samples.
+        """
+        (places, x, y), task = batch, data.task
+        if places is not None:
+            index = torch.tensor(places)
+            eps, key, goal = eps[index], None if key is None else key[index], goal.take(index)
+        goal = Goal.of(goal.target, goal.reject, y) if isinstance(goal.target, Tensor) else goal
+        elements, (logits, examples) = x.shape[1:].numel() * task.footprint, data.known_outputs(places)
         unit = max(1, self.block_elements // elements)
 
         def attack(rows: slice) -> AttackResult:
-            own = None if key is None else key[rows]
-            group = torch.arange(rows.start, rows.stop, device=engine.device) // unit if len(x) > unit else None
             part = self.run(
-                engine, x[rows], y[rows], eps=eps[rows], key=own, task=task, group=group, goal=goal.take(rows)
+                engine,
+                x[rows],
+                y[rows],
+                eps=eps[rows],
+                key=None if key is None else key[rows],
+                logits=None if logits is None else logits[rows],
+                task=task,
+                group=torch.arange(rows.start, rows.stop, device=engine.device) // unit if len(x) > unit else None,
+                threat=data.threat,
+                examples=examples,
+                goal=goal.take(rows),
             )
             return part if len(part.robust) == len(x) else joined([part], CPU)  # out of the next block's way
 
@@ -326,75 +304,26 @@ class Attack:
         is_soft = task is None and self.takes_goals and self.needs == "gradients" and SoftLabels.describes(y)
         return SoftLabels() if is_soft else as_task(task)
 
-    def _goal(self, task: Task, target: Any, reject: Any, y: Tensor) -> Goal:
+    def _goal(self, data: Data, count: int, target: Any, reject: Any) -> Goal:
+        """For `count` samples. Their labels may be unread, so each batch holds the targets against its own."""
         if target is None and reject is None:
             return ANY_CLASS
         if not self.takes_goals:
             raise InputError(f"{self.name} takes no target or reject class. Use 'fast', 'pgd' or a query attack.")
-        if not isinstance(task, Classification) or y.ndim != 1:
+        if not isinstance(data.task, Classification) or isinstance(data.task, SoftLabels):
             raise InputError("A target or a reject class needs a classifier, and class indices as labels.")
-        return Goal.of(target, reject, y)
+        return Goal.of(data.class_indices(target), data.class_indices(reject), torch.full((count,), -1))
 
-    def _provenance(self, engine: Engine, task: Task, eps: float, goal: Goal) -> dict[str, Any]:
-        target = "given" if isinstance(goal.target, Tensor) else goal.target
-        aims = {"task": task.name, "target": target, "reject": goal.reject, "eps": eps}
-        return provenance(engine.device, attack=self.settings(), precision=engine.precision, **aims, **engine.notes)
+    def _aims(self, eps: float, goal: Goal) -> dict[str, Any]:
+        return {
+            "eps": eps,
+            "target": "given" if isinstance(goal.target, Tensor) else goal.target,
+            "reject": goal.reject,
+        }
 
-    def _call_on_table(
-        self, model: Any, x: Any, y: Any, eps: Any, key: Tensor | None, target: Any, reject: Any
-    ) -> AttackResult:
-        with opened(model, x, y, classes=self.classes, batch_size=self.batch_size, seed=self.seed) as table:
-            threat = table.threat(self.threat.ball, self.constraints, self.threat.bounds, stated=self.bounds_stated)
-            goal = self._goal(CLASSIFICATION, table.class_indices(target), table.class_indices(reject), table.y)
-            largest, checked = float(torch.as_tensor(eps).max()), Checked([])
-            if self.needs == "gradients":
-                with table.model.giving(self.needs, self.name):
-                    model_checks = ModelChecks(CLASSIFICATION, self, largest, on_table=True)
-                    checked = check_once(model_checks, table.engine, table.x, table.y)
-            result = self.run_on_table(table, threat, slice(None), eps, key, goal)
-            result.label, result.provenance = table.y, self._provenance(table.engine, CLASSIFICATION, largest, goal)
-            findings = distinct([*result.findings, *checked.findings, *table.threat_findings(threat, largest)])
-            findings += tuple(chance_findings(table.logits.argmax(1), table.y))
-        warn(findings)
-        result.findings, result.passes, result.table = findings, table.engine.passes, table.decode(result.x_adv, x)
-        result.arrays |= {name: with_nan(result.arrays[name]) for name in EXAMPLES if name in result.arrays}
-        return result
-
-    def run_on_table(
-        self,
-        table: Table,
-        threat: Threat,
-        rows: Tensor | slice,
-        eps: Any,
-        key: Tensor | None = None,
-        goal: Goal = ANY_CLASS,
-    ) -> AttackResult:
-        """Call `run` on some rows of an open table.
-
-        Args:
-            table: The encoded table, with its engine, labels and clean outputs.
-            threat: The threat model for the whole table.
-            rows: The indices or slice to attack.
-            eps: The radius in input units: a number, or one per sample `[N]`. By default the attack's own.
-            key: Integer keys `[N]` that decide the random draws. By default a hash of each sample.
-            goal: A target class or a reject class. By default any wrong class is a success.
-
-        Returns:
-            The result for those rows.
-        """
-        x, y, logits = table.x[rows], table.y[rows], table.logits[rows]
-        with table.model.giving(self.needs, self.name):
-            return self.run(
-                table.engine,
-                x,
-                y,
-                eps=eps,
-                key=key,
-                logits=logits,
-                threat=threat,
-                examples=table.examples,
-                goal=goal.take(rows),
-            )
+    def _doubts(self, data: Data, eps: float, x: Tensor) -> list[Finding]:
+        """What the settings alone show, for samples like `x`."""
+        return ModelChecks(data.task, self, eps, data.on_table).settings(x) + data.threat_findings(eps)
 
     def run(
         self,
@@ -433,7 +362,9 @@ class Attack:
         """
         threat, task = threat or self.threat, as_task(task)
         if threat.constraints is not None:
-            raise InputError("Feature constraints hold in a sweep and in attack(model, x, y), but not in this study.")
+            raise InputError(
+                "Feature constraints are settled on the data by a study or by attack(model, x, y). Call one."
+            )
         self.check_threat(threat)
         self.check_task(task)
         before, stops_early = replace(engine.passes), self.early_stop and task.stops_early
@@ -472,10 +403,10 @@ class Attack:
         arrays = {"x_adv": x_adv, "logits": adv_logits, "clean_logits": logits, "clean_correct": correct}
         arrays["robust"] = correct & aim.correct(adv_logits, aimed_at)
         arrays["size"] = piecewise(lambda clean, point: threat.size(point - clean), x, x_adv)
-        passes = Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward)
-        details = [found.details] if found.details else []
-        result = AttackResult._of(arrays, passes, is_estimate=self.is_estimate, details=details)
-        result.findings = distinct([*findings, *found.findings])
+        metadata = {"is_estimate": self.is_estimate, "details": [found.details] if found.details else []}
+        result = AttackResult(metadata=metadata, findings=[*findings, *found.findings])
+        result.arrays = arrays  # they stay on the device
+        result.passes = Passes(engine.passes.forward - before.forward, engine.passes.backward - before.backward)
         self.conclude(result, problem, rows, found.rows)
         if unit is not None:  # sizes as eps was given
             unit = unit.clamp_min(torch.finfo(unit.dtype).tiny)

@@ -1,7 +1,8 @@
 """How much of a device a search may hold, and smaller blocks with the same verdicts when memory runs out."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -69,14 +70,32 @@ def any_in_group(mask: Tensor, group: Tensor | None, question: Hashable) -> Tens
     return (found | found.new_tensor([vote in block.heard for vote in own]))[index]
 
 
-def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], size: int, unit: int = 1) -> list[Part]:
-    """`compute` on blocks of `size` rows, in order, and on smaller ones once memory has run out in this engine.
+@contextmanager
+def _running(block: _Block | None, attempt: memory.Attempt) -> Iterator[slice]:
+    token = _RUNNING.set(block)
+    try:
+        with attempt as rows:
+            yield rows
+    finally:
+        _RUNNING.reset(token)
 
-    Groups are `unit` rows long, and are cut only where one does not fit. A block of such a group runs again if a
-    later one changes an answer of `any_in_group`. `compute` must not write to shared state.
+
+def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], size: int, unit: int = 1) -> list[Part]:
+    """`compute` on each of `blocks_of`, in the order of the rows."""
+    parts = {}
+    for block in blocks_of(engine, n_rows, size, unit):
+        with block as rows:
+            parts[rows.start] = compute(rows)
+    return [parts[start] for start in sorted(parts)]
+
+
+def blocks_of(engine: Engine, n_rows: int, size: int, unit: int = 1) -> Iterator[AbstractContextManager[slice]]:
+    """A context for each block of `size` rows. If memory runs out inside it, those rows come again in smaller blocks.
+
+    Groups are `unit` rows long, and are cut only where one does not fit. A block of such a group comes again if a
+    later one changes an answer of `any_in_group`. So keep a block's result by its first row, and nothing else of it.
     """
     done: dict[int, _Block] = {}
-    parts: dict[int, Part] = {}
 
     def votes(beside: _Block | None = None) -> set[Vote]:
         return {vote for block in done.values() if block is not beside for vote in block.votes}
@@ -94,12 +113,7 @@ def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], siz
                 rows = slice(start, end if end == span.stop or end - end % unit <= start else end - end % unit)
                 block, limits = _Block(rows, votes()), dict(engine.chunk_limits)
                 is_cut = rows.start % unit or (rows.stop % unit and rows.stop < n_rows)
-                token = _RUNNING.set(block if is_cut else None)
-                with (attempt := memory.Attempt(rows, engine.device)):
-                    try:
-                        parts[start] = compute(rows)
-                    finally:
-                        _RUNNING.reset(token)
+                yield _running(block if is_cut else None, attempt := memory.Attempt(rows, engine.device))
                 if attempt.has_fitted():
                     done[start], start = block, rows.stop
                     continue
@@ -110,5 +124,4 @@ def in_blocks(engine: Engine, n_rows: int, compute: Callable[[slice], Part], siz
                 engine.chunk_limits.update(limits)
         todo = [block.rows for block in done.values() if is_stale(block)]
         if not todo or settled >= len({vote for block in done.values() for vote in block.undecided}):
-            break
-    return [parts[start] for start in sorted(parts)]
+            return

@@ -1,7 +1,8 @@
 """What an attack found, sample by sample."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from torchstress.core.conditions import Condition, attack_condition
 from torchstress.core.errors import InputError
-from torchstress.core.findings import inaccuracy
+from torchstress.core.findings import distinct, inaccuracy
+from torchstress.core.metric_names import measure_name
 from torchstress.core.rate import Rate
-from torchstress.core.result import Result
+from torchstress.core.result import Field, Result
 from torchstress.core.sections import Facts, Section
 from torchstress.core.stats import share
 from torchstress.core.text import eps_text, percent
-from torchstress.runtime.device.transfer import samples_digest
+from torchstress.data.base import Batch, Data
+from torchstress.runtime.device.transfer import add_digests, samples_digest
 from torchstress.runtime.meter import Passes
 
 if TYPE_CHECKING:
@@ -30,15 +33,18 @@ Value = TypeVar("Value")
 
 
 class _Array(Generic[Value]):
-    """An entry of `arrays` as an attribute. Examples of unequal `length` are stored with zeros after their end."""
+    """An entry of `arrays` as an attribute. Rows of unequal size are stored with zeros after their ends."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, result: Result | None, owner: type) -> Value:
-        values: Any = self if result is None else result.arrays.get(self.name)
-        if result is not None and values is not None and self.name in EXAMPLES and "length" in result.arrays:
-            values = [row[..., :end] for row, end in zip(values, result.arrays["length"].tolist(), strict=True)]
+        arrays = {} if result is None else result.arrays
+        values: Any = self if result is None else arrays.get(self.name)
+        ends = arrays.get(f"{self.name}_shape", arrays.get("length") if self.name in EXAMPLES else None)
+        if ends is not None and values is not None:
+            shapes = ends.reshape(len(ends), -1).tolist()
+            values = [row[..., *map(slice, shape)] for row, shape in zip(values, shapes, strict=True)]
         return values
 
     def __set__(self, result: Result, values: Tensor) -> None:
@@ -85,21 +91,24 @@ class AttackResult(Result):
     target = _Array[Tensor | None]()
     targeted_success = _Array[Tensor | None]()
     table: Any = None
-    _unhashed: tuple[Tensor, Tensor] | None = None
+    is_estimate = Field[bool]()
+    """False only for standard AutoAttack, and for `exact` where it decided every sample."""
+    _unhashed: Sequence[Batch] = ()
 
-    @classmethod
-    def _of(cls, arrays: dict[str, Tensor], passes: Passes, *, is_estimate: bool, details: Sequence[Any]) -> Self:
-        """With `arrays` left on their device."""
-        result = cls(metadata={"is_estimate": is_estimate, "details": list(details)})
-        result.arrays, result.passes = arrays, passes
-        return result
+    @staticmethod
+    def _summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The metadata of a whole run, from that of its parts."""
+        whole = {name: sum(part[name] for part in parts) for name in ("passes", "backward_passes")}
+        details = [detail for part in parts for detail in part["details"]]
+        return whole | {"is_estimate": any(part["is_estimate"] for part in parts), "details": details}
 
     @property
     def provenance(self) -> dict[str, Any]:
         """The attack's settings, the device and the versions. Most calls are never compared, so only this hashes."""
-        if self._unhashed is not None:
-            (x, y), self._unhashed = self._unhashed, None
-            self._provenance["data_fingerprint"] = samples_digest(range(len(x)), x, y)
+        if batches := self._unhashed:
+            spans = itertools.pairwise(itertools.accumulate((len(batch.x) for batch in batches), initial=0))
+            digests = (samples_digest(range(*span), *batch[1:]) for span, batch in zip(spans, batches, strict=True))
+            self._provenance["data_fingerprint"], self._unhashed = add_digests(digests), ()
         return self._provenance
 
     @provenance.setter
@@ -120,11 +129,6 @@ class AttackResult(Result):
     def details(self) -> tuple[dict[str, Any], ...]:
         """What each search said of itself."""
         return tuple(self.metadata["details"])
-
-    @property
-    def is_estimate(self) -> bool:
-        """False only for standard AutoAttack, and for `exact` where it decided every sample."""
-        return bool(self.metadata["is_estimate"])
 
     @property
     def undecided(self) -> Tensor:
@@ -173,15 +177,20 @@ class AttackResult(Result):
         """For each class that occurs: its `count`, `clean_accuracy`, and `robust_accuracy` with its 95% interval."""
         import pandas as pd
 
-        if "label" not in self.arrays or self.label.ndim != 1 or self.metadata.get("task") not in _OF_CLASSES:
+        label = self.arrays.get("label")
+        if label is None or label.ndim != 1 or self.metadata.get("task", "classification") != "classification":
             raise InputError("Figures per class need a classifier's class indices as labels. Read `robust` per sample.")
         names, robust, correct = self.metadata.get("class_names") or (), self.robust.cpu(), self.clean_correct.cpu()
-        members = {index: self.label.cpu() == index for index in self.label.unique().tolist()}
+        members = {index: label.cpu() == index for index in label.unique().tolist()}
         return pd.DataFrame(
             {"class": index, "class_name": names[index] if index < len(names) else str(index), "count": int(own.sum())}
             | {"clean_accuracy": float(share(correct[own])), **Rate.of(robust[own]).columns("robust_accuracy")}
             for index, own in members.items()
         )
+
+    def to_result(self) -> "AttackResult":
+        """Itself: it is a `Result`."""
+        return self
 
     def conditions_measured(self) -> list[Condition]:
         record = self.provenance
@@ -200,23 +209,22 @@ class AttackResult(Result):
 
     def _rates(self) -> dict[str, Rate]:
         """Success rates are over the samples that were right at first."""
-        correct = self.clean_correct
-        masks = {"clean_accuracy": correct, "robust_accuracy": self.robust, "success_rate": self.success[correct]}
+        correct, measure = self.clean_correct, measure_name(self.metadata)
+        masks = {f"clean_{measure}": correct, f"robust_{measure}": self.robust, "success_rate": self.success[correct]}
         if self.targeted_success is not None:
             masks["targeted_success_rate"] = self.targeted_success[correct]
         return {name: Rate.of(mask.cpu()) for name, mask in masks.items()}
 
     def rows(self) -> list[dict[str, Any]]:
         row: dict[str, Any] = dict(zip(("attack", "norm", "eps"), self._attack(), strict=True))
-        row |= {"is_estimate": self.is_estimate, "n_samples": len(self.robust), **self.metadata.get("metrics", {})}
+        row |= {"is_estimate": self.is_estimate, "n_samples": len(self.robust)}
         return [row | {key: end for name, rate in self._rates().items() for key, end in rate.columns(name).items()}]
 
     def verdict(self) -> list[str]:
         (row,) = self.rows()
-        said = (
-            f"Of {row['n_samples']:,} samples, {percent(row['clean_accuracy'])} are right when clean and "
-            f"{percent(row['robust_accuracy'])} under {self._attack_text()}"
-        )
+        right = f"{percent(row['clean_accuracy'])} are right when clean and " if "clean_accuracy" in row else ""
+        kept = percent(self.robust_accuracy) + ("" if right else " keep their clean prediction")
+        said = f"Of {row['n_samples']:,} samples, {right}{kept} under {self._attack_text()}"
         if doubt := inaccuracy("the model", self.findings):
             return [*doubt, f"{said}."]
         if "targeted_success_rate" in row:
@@ -226,9 +234,8 @@ class AttackResult(Result):
 
     def sections(self) -> list[Section]:
         facts = {"Attack": self._attack_text(), "Samples": f"{len(self.robust):,}"}
-        facts |= {name: f"{value:.4g}" for name, value in self.metadata.get("metrics", {}).items()}
         for name, rate in self._rates().items():
-            if name.endswith("accuracy") or self.clean_correct.any():
+            if "success" not in name or self.clean_correct.any():
                 facts[f"{name.replace('_', ' ').capitalize()} (95% interval)"] = rate.text()
         if undecided := int(self.undecided.sum()):
             facts["Undecided"] = f"{undecided:,}"
@@ -237,18 +244,39 @@ class AttackResult(Result):
         return [Section(self.title, [Facts(facts | {"Model passes": f"{self.passes.total:,}"})])]
 
 
-_OF_CLASSES = (None, "classification")
-
-
 def joined(parts: Sequence[AttackResult], device: torch.device) -> AttackResult:
-    """The results for consecutive samples as one. It may be the first of them, changed."""
-    first, pieces = parts[0], [part.arrays for part in parts]
-    if len(parts) == 1:
-        first.arrays = {name: values.to(device) for name, values in first.arrays.items()}
-        return first
-    arrays = {name: torch.cat([piece[name].to(device) for piece in pieces]) for name in pieces[0]}
-    passes = Passes(sum(part.passes.forward for part in parts), sum(part.passes.backward for part in parts))
-    details = [detail for part in parts for detail in part.details]
-    whole = AttackResult._of(arrays, passes, is_estimate=any(part.is_estimate for part in parts), details=details)
-    whole.findings = tuple(finding for part in parts for finding in part.findings)
+    """The results for consecutive samples as one. It is the first of them, changed."""
+    whole, arrays = parts[0], {}
+    for name in whole.arrays:
+        pieces = [part.arrays[name].to(device) for part in parts]
+        if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
+            largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+            arrays[f"{name}_shape"] = torch.tensor([row.shape for piece in pieces for row in piece])
+            pieces = [_padded(piece, largest) for piece in pieces]
+        arrays[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    whole.arrays = arrays
+    if len(parts) > 1:
+        whole.findings = distinct(finding for part in parts for finding in part.findings)
+        whole.metadata = AttackResult._summed([part.metadata for part in parts])
+    return whole
+
+
+def _padded(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    padded = rows.new_zeros(len(rows), *shape)
+    padded[*map(slice, rows.shape)] = rows
+    return padded
+
+
+def gathered(parts: Sequence[AttackResult], batches: Sequence[Batch], data: Data) -> AttackResult:
+    """The results for all `batches` of `data` as one, in the order and the form in which the samples were given."""
+    table = data.as_table(parts[0].x_adv)
+    for part, batch in zip(parts, batches, strict=True):
+        part.arrays |= {name: data.as_given(part.arrays[name]) for name in EXAMPLES if name in part.arrays}
+        part.label = batch.y
+    whole = joined(parts, batches[0].x.device)
+    if len(batches) > 1:
+        order = torch.tensor([place for batch in batches for place in batch.places or ()]).argsort()
+        whole.arrays = {name: values[order] for name, values in whole.arrays.items()}
+    whole.table, whole.metadata = table, whole.metadata | {"task": data.task.name, **data.metadata()}
+    whole._unhashed = [Batch(None, batch.x.clone(), batch.y.clone()) for batch in batches]
     return whole

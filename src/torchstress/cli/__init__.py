@@ -17,6 +17,7 @@ from torchstress.core.version import __version__
 
 _COMMANDS = {
     "demo": "train two small networks, sweep both and write a report",
+    "evaluate": "measure robust accuracy, under one threat model or several",
     "sweep": "measure models over transforms x intensities, with an attack",
     "curve": "measure accuracy against eps",
     "worst-case": "search each sample's worst combination of transforms",

@@ -19,6 +19,7 @@ MODULES = {
     "security.evasion": "security.evasion_result",
     "security.poisoning": "security.poisoning_result",
     "security.report": "security.summary",
+    "studies.evaluate": "studies.evaluate_result",
     "vision.compositional": "studies.sweep.results",
     "vision.head_to_head": "leaderboard.head_to_head",
     "vision.ranking": "leaderboard.ranking",

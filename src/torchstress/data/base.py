@@ -21,7 +21,7 @@ from torchstress.runtime.engine import Engine
 from torchstress.runtime.loaders import inner_dataset
 from torchstress.runtime.samples import Samples
 from torchstress.runtime.shards import rows_that_fit
-from torchstress.tabular.adapter import Table, threat_for
+from torchstress.tabular.adapter import OpenTable, threat_for
 from torchstress.tabular.encoding import encode
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification
@@ -63,9 +63,6 @@ class Attacker(Protocol):
     @property
     def needs(self) -> str: ...
 
-    @property
-    def bounds_stated(self) -> bool: ...
-
 
 class Batch(NamedTuple):
     """Samples of one shape, and their places among those given; None if they are all."""
@@ -89,7 +86,7 @@ class Data:
     on_table = False
     """Whether each feature may have its own units and rules."""
     model: Any = None
-    table: Table | None = None
+    table: OpenTable | None = None
     _attack: Attacker | None = None
     _inputs_digest: str | None = None
     _any_range = False
@@ -122,22 +119,22 @@ class Data:
         """With the threat model and the normalisation that hold under `attack`. Call it before any sample is read."""
         data = self._with(normalization=as_normalization(self._normalized_with, attack), _attack=attack)
         if attack is not None:
-            data.threat, data.on_table = self._threat(attack), self.on_table or attack.constraints is not None
+            data.threat = data._threat(attack.threat)
+            data.on_table = self.on_table or attack.threat.constraints is not None
         return data
 
     def in_any_range(self) -> Self:
         """For a study that has no threat model: unless a transform takes images, floats need not be pixels."""
         return self.under(None)._with(_any_range=True)
 
-    def _threat(self, attack: Attacker) -> Threat:
-        if attack.constraints is None:
-            return attack.threat
+    def _threat(self, threat: Threat) -> Threat:
+        if (constraints := threat.constraints) is None:
+            return threat
         # Settled once, on all rows, so that the units and bounds are those of every shard.
-        rows = attack.constraints.reference if isinstance(self._x, Dataset | DataLoader) else self._x
+        rows = constraints.reference if isinstance(self._x, Dataset | DataLoader) else self._x
         if rows is None:
             raise InputError("The constraints cannot see a streamed data set. Give them rows like it, as reference=.")
-        threat = attack.threat
-        return threat_for(*encode(rows), threat.ball, attack.constraints, threat.bounds, stated=attack.bounds_stated)
+        return threat_for(*encode(rows), threat)
 
     def for_model(self, model: Any, **settings: Any) -> Self:
         """With `model`, and the targets that come from its clean outputs. `settings` are those of an `Engine`."""
@@ -191,6 +188,26 @@ class Data:
             batches.append(Batch(places, shard.x, y))
         return batches
 
+    def engine(self, **settings: Any) -> Engine:
+        """A closed engine for `model`."""
+        return Engine(self.model, **settings).expect(self.task, self.normalization)
+
+    def known_outputs(self, places: Sequence[int] | None) -> tuple[Tensor | None, tuple[Tensor, Tensor] | None]:
+        """Where the model has been asked already: its outputs at `places`, and some samples with theirs."""
+        return None, None
+
+    def class_indices(self, classes: Any) -> Any:
+        """A `target=` or `reject=`, which is given as the labels are."""
+        return classes
+
+    def as_given(self, x: Tensor) -> Tensor:
+        """Perturbed samples in the caller's units."""
+        return x if self.normalization is None else self.normalization(x)
+
+    def as_table(self, x: Tensor) -> Any:
+        """All samples, perturbed, as the caller's kind of table; None for other data."""
+        return None
+
     def _checked(self, x: Tensor) -> Tensor:
         if self.normalization is not None:
             x = self.normalization.pixels(x.detach())
@@ -216,7 +233,7 @@ class Data:
 
     @cached_property
     def _origin(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return origin.describe(self._x, self.samples)
+        return ({}, {}) if isinstance(self._x, Tensor) else origin.describe(self._x, self.samples)
 
     def metadata(self) -> dict[str, Any]:
         """For a result: the class names, and the samples' ids and columns, as far as the data set offers them."""

@@ -47,6 +47,14 @@ def as_data(
     return Data(x, y, task=task, **given)
 
 
+def wants_table(model: Any, attack: Any, normalized_with: Statistics | None) -> bool | None:
+    """`table=` for an attack that states a table's rules, or that queries a plain function, which may give labels."""
+    if normalized_with is not None or attack.normalization is not None:
+        return None
+    is_queried = attack.needs != "gradients" and not isinstance(model, nn.Module)
+    return True if is_queried or attack.constraints is not None or attack.classes is not None else None
+
+
 def _are_clips(x: Any) -> bool:
     """Of one length they could be any rows, and count as sound only if they swing below 0."""
     if not (isinstance(x, list | tuple) and getattr(x and x[0], "ndim", 0) in (1, 2) and is_list_of_clips(x)):

@@ -1,6 +1,7 @@
 """Sound: a batch, a list or a data set of clips, of any lengths."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from torchstress.core.errors import InputError
-from torchstress.data.base import Attacker, Data
+from torchstress.data.base import Data
 from torchstress.data.sizes import Listed
 from torchstress.runtime.checks.rows import spaced
 from torchstress.runtime.samples import Samples
@@ -42,9 +43,9 @@ class Sound(Data):
                 "transform with sr=."
             )
 
-    def _threat(self, attack: Attacker) -> Threat:
+    def _threat(self, threat: Threat) -> Threat:
         """Sound has no bounds unless they are stated: a gain may pass 1."""
-        return super()._threat(attack) if attack.bounds_stated else Threat(attack.threat.ball, None)
+        return super()._threat(threat if threat.bounds_stated else replace(threat, bounds=None))
 
     def _read(self, y: Any, *, labelled: bool = True) -> Samples:
         x, y = _listed(self._x, y)

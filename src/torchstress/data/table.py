@@ -1,14 +1,18 @@
 """A table: a frame, an array or a sparse matrix, with labels of any type, for any classifier."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
+from torch import Tensor
+
 from torchstress.core import checks
 from torchstress.core.errors import InputError
-from torchstress.data.base import Attacker, Data
+from torchstress.data.base import Data
+from torchstress.runtime.engine import Engine
 from torchstress.runtime.samples import Samples
-from torchstress.tabular.adapter import opened
-from torchstress.tabular.encoding import encode
+from torchstress.tabular.adapter import OpenTable, opened, threat_for
+from torchstress.tabular.encoding import encode, with_nan
 from torchstress.threats.threat import Threat
 
 
@@ -18,8 +22,11 @@ class Tabular(Data):
     kind = "table"
     on_table = True
 
-    def _threat(self, attack: Attacker) -> Threat:
-        return attack.threat
+    def _threat(self, threat: Threat) -> Threat:
+        if self.table is None or (attack := self._attack) is None:
+            return threat
+        self.table.model.give(attack.needs, attack.name)
+        return threat_for(self.table.x, self.table.schema, threat)
 
     @cached_property
     def samples(self) -> Samples:
@@ -37,12 +44,28 @@ class Tabular(Data):
             data = self._with(model=table.model, table=table, samples=Samples(table.x, table.y))
         if self.is_unlabelled:
             data._inputs_digest = data._digest(lambda x: None)
-        if attack is not None:
-            threat = attack.threat
-            data.threat = table.threat(threat.ball, attack.constraints, threat.bounds, stated=attack.bounds_stated)
-            table.model.give(attack.needs, attack.name)
-        return data
+        return data.under(attack)
+
+    @property
+    def _open(self) -> OpenTable:
+        assert self.table is not None
+        return self.table
+
+    def engine(self, **settings: Any) -> Engine:
+        """The one that has counted the clean pass."""
+        return self._open.engine
+
+    def known_outputs(self, places: Sequence[int] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        return self._open.logits if places is None else self._open.logits[list(places)], self._open.examples
+
+    def class_indices(self, classes: Any) -> Any:
+        return self._open.class_indices(classes)
+
+    def as_given(self, x: Tensor) -> Tensor:
+        return with_nan(x)
+
+    def as_table(self, x: Tensor) -> Any:
+        return self._open.decode(x, self._x)
 
     def metadata(self) -> dict[str, Any]:
-        assert self.table is not None
-        return super().metadata() | {"class_names": [str(name) for name in self.table.model.classes]}
+        return super().metadata() | {"class_names": [str(name) for name in self._open.model.classes]}

@@ -10,14 +10,14 @@ from torch import Tensor
 from torchstress.attacks.base import Attack
 from torchstress.attacks.blackbox.query import QueryAttack
 from torchstress.attacks.registry import ATTACKS, build
-from torchstress.attacks.result import NAN, NO_START
+from torchstress.attacks.result import NAN, NO_START, AttackResult
 from torchstress.core.errors import InputError, unknown
 from torchstress.core.findings import Finding
 from torchstress.core.records import Record
 from torchstress.core.rows import choose
 from torchstress.runtime.shards import findings_header
 from torchstress.security.white_box import has_gradients
-from torchstress.tabular.adapter import Table
+from torchstress.tabular.adapter import OpenTable
 from torchstress.tabular.encoding import with_nan
 from torchstress.threats.features import FeatureThreat
 from torchstress.threats.threat import STEP_SLACK, Threat
@@ -36,7 +36,7 @@ _CORNERS_FEATURES, _CORNERS_QUERIES = 4, 1000
 _PGD: dict[str, Any] = {"steps": 60, "step_size": 0.1}
 
 
-def available_access(table: Table, wanted: str | None, *, white_box: bool) -> list[str]:
+def available_access(table: OpenTable, wanted: str | None, *, white_box: bool) -> list[str]:
     """What the attacker sees, the most last: all that the model gives, or as much as is `wanted`."""
     if wanted is not None and wanted not in ACCESS:
         raise unknown("access", wanted, ACCESS)
@@ -114,7 +114,13 @@ def _coarse_share(threat: Threat, eps: float) -> float:
 
 
 def attack_rows(
-    table: Table, plan: list[Attack], threat: Threat, rows: Tensor, attacked: Tensor, eps: float, levels: list[float]
+    table: OpenTable,
+    plan: list[Attack],
+    threat: Threat,
+    rows: Tensor,
+    attacked: Tensor,
+    eps: float,
+    levels: list[float],
 ) -> Record:
     device = table.engine.device
     x, y = table.x[rows].to(device), table.y[rows].to(device)
@@ -123,7 +129,7 @@ def attack_rows(
     queries, arrays = torch.ones_like(y), dict[str, Tensor]()
     for attack in plan:
         if isinstance(attack, QueryAttack):
-            out: Any = attack.run_on_table(table, threat, rows, budget)
+            out: Any = _run(attack, table, threat, rows, budget)
             point, failure, queries = out.nearest, out.failure, queries + out.queries - 1
             distance = out.distance.double()
             # The verdict at eps is the attack's own, whatever rounding does to the size.
@@ -140,7 +146,7 @@ def attack_rows(
                     point = torch.stack(points, 1)[torch.arange(len(x), device=device), best]
             for level in filter(None, levels):
                 if bool((todo := (distance > level) & (budget > 0)).any()):
-                    out = attack.run_on_table(table, threat, rows, todo.to(x) * _fitted(level, threat))
+                    out = _run(attack, table, threat, rows, todo.to(x) * _fitted(level, threat))
                     point = choose(out.success, out.x_adv, point)
                     distance = torch.where(out.success, out.size.double().clamp_max(level), distance)
                     findings += out.findings
@@ -163,6 +169,12 @@ def attack_rows(
     nearest = found[torch.arange(len(x), device=device), best]
     arrays |= {"distance": distance, "failure": _worst_failure(torch.stack(failures, 1), distance), "queries": queries}
     return Record({**arrays, "x_adv": with_nan(choose(smallest <= eps, nearest, x))}, findings_header(findings))
+
+
+def _run(attack: Attack, table: OpenTable, threat: Threat, rows: Tensor, eps: Tensor) -> AttackResult:
+    x, y, logits = table.x[rows], table.y[rows], table.logits[rows]
+    with table.model.giving(attack.needs, attack.name):
+        return attack.run(table.engine, x, y, eps=eps, logits=logits, threat=threat, examples=table.examples)
 
 
 def _worst_failure(failures: Tensor, distance: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from torchstress.security.ensemble import attack_rows, available_access, plan_at
 from torchstress.security.evasion_result import EvasionResult
 from torchstress.security.problem_space import NO_MANIPULATION, ProblemSpace, as_artefacts, extracted, search_artefacts
 from torchstress.security.white_box import cross_check
-from torchstress.tabular.adapter import Table, opened
+from torchstress.tabular.adapter import OpenTable, opened, threat_for
 from torchstress.tabular.constraints import Constraints, as_constraints
 from torchstress.tabular.encoding import positive_index
 from torchstress.tasks.chance import chance_findings
@@ -121,7 +121,8 @@ def evaluate_evasion(
         index = _sample(table.x, n_samples, seed)
         attacked = (table.y == (detection or 0)) | (not only_positive)
         if space is None:
-            threat = table.threat(norm, constraints, None if bounds is None else UNSTATED_BOUNDS, stated=bounds is None)
+            stated = Threat(norm, None if bounds is None else UNSTATED_BOUNDS, constraints=constraints)
+            threat = threat_for(table.x, table.schema, stated)
             limits: dict[str, Any] = {"max_queries": max_queries, "time_limit": time_limit, "seed": seed}
             width = int(threat.movable(table.x).sum())
             plan = plan_attacks(attacks, seen, threat, eps, levels=levels, width=width, **limits)
@@ -184,7 +185,7 @@ def evaluate_evasion(
     return study.finish(result)
 
 
-def _label_findings(table: Table) -> list[Finding]:
+def _label_findings(table: OpenTable) -> list[Finding]:
     """Labels coded one way and answers another, such as 0 and 1 against -1 and 1."""
     labels, answers = (set(values.unique().tolist()) for values in (table.y, table.logits.argmax(1)))
     if len(labels) > 2 or labels <= answers or answers <= labels:

@@ -14,7 +14,7 @@ from torchstress.attacks.result import NAN, NO_START
 from torchstress.core import checks, keys
 from torchstress.core.errors import InputError
 from torchstress.core.records import Record
-from torchstress.tabular.adapter import Table
+from torchstress.tabular.adapter import OpenTable
 from torchstress.tabular.encoding import is_sparse, stacked
 
 Manipulation = Callable[[Any], Any]
@@ -113,7 +113,7 @@ class _Trail:
 
 
 def search_artefacts(
-    target: Table,
+    target: OpenTable,
     space: ProblemSpace,
     artefacts: Sequence[Any],
     rows: Tensor,
@@ -185,7 +185,7 @@ def search_artefacts(
     return Record(arrays)
 
 
-def _features(target: Table, space: ProblemSpace, artefacts: Sequence[Any]) -> Tensor:
+def _features(target: OpenTable, space: ProblemSpace, artefacts: Sequence[Any]) -> Tensor:
     table, names = extracted(space, artefacts), list(target.schema.names)
     if isinstance(table, pd.DataFrame) and set(table.columns) == set(names):
         table = table[names]
@@ -195,7 +195,7 @@ def _features(target: Table, space: ProblemSpace, artefacts: Sequence[Any]) -> T
     return rows
 
 
-def _answers(target: Table, features: Tensor, scores: bool) -> Tensor:
+def _answers(target: OpenTable, features: Tensor, scores: bool) -> Tensor:
     """Logits; NaN for a row whose features are not finite."""
     finite = features.flatten(1).isfinite().all(1)
     logits = torch.full((len(features), target.logits.shape[1]), torch.nan, dtype=torch.float64)

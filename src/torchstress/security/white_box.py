@@ -7,14 +7,14 @@ from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
 from torchstress.security.evasion_result import EvasionResult
 from torchstress.studies.diagnose.diagnose import diagnose
-from torchstress.tabular.adapter import Table
+from torchstress.tabular.adapter import OpenTable
 from torchstress.threats.threat import Threat
 
 # Of the samples that the gradient attack left standing; a stray one is no sign of masking.
 _TOLERATED_SHARE = 0.05
 
 
-def has_gradients(table: Table) -> bool:
+def has_gradients(table: OpenTable) -> bool:
     if not table.model.takes_tensors:
         return False
     try:
@@ -36,7 +36,7 @@ class _InUnits(nn.Module):
 
 
 def cross_check(
-    result: EvasionResult, table: Table, threat: Threat, is_white_box: list[bool], seed: int
+    result: EvasionResult, table: OpenTable, threat: Threat, is_white_box: list[bool], seed: int
 ) -> list[Finding]:
     """Add `diagnose`'s checks and the comparison of the two kinds of attack to `result`."""
     rows = result.arrays["index"].to(table.x.device)

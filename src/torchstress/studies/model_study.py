@@ -69,8 +69,8 @@ def enter(
     if (chosen := as_attack(attack, norm=norm, seed=run.seed, **attack_options)) is None:
         return data.under(None), None, run
     chosen.check_task(data.task)
-    chosen = chosen.for_sound() if data.kind == "sound" else chosen
-    return data.under(chosen), chosen, replace(run, batch_size=run.batch_size or chosen.batch_size)
+    data = data.under(chosen)
+    return data, chosen.for_data(data), replace(run, batch_size=run.batch_size or chosen.batch_size)
 
 
 def enter_search(

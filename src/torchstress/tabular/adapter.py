@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchstress.core import checks, keys
 from torchstress.core.findings import Finding
 from torchstress.core.text import some
 from torchstress.runtime.engine import Engine
-from torchstress.tabular.constraints import Constraints, as_constraints, extremes
-from torchstress.tabular.encoding import Schema, as_label_array, encode, is_frame, is_sparse, with_nan
+from torchstress.tabular.constraints import as_constraints, extremes
+from torchstress.tabular.encoding import Schema, as_label_array, encode, is_frame, with_nan
 from torchstress.tabular.model import TableModel
 from torchstress.tabular.tree_readers import UnreadableModelError
 from torchstress.tasks.base import Task
 from torchstress.tasks.goals import TARGET_RULES
 from torchstress.tasks.registry import CLASSIFICATION
-from torchstress.threats.norms import Norm
 from torchstress.threats.threat import STEP_SLACK, Threat
 
 _EXAMPLES_PER_CLASS = 32
@@ -30,33 +29,18 @@ _UNLIKE_SCALES = 1000
 _QUANTITY = re.compile(r"[$€£]? ?[-+]?\d+([.,]\d+)? ?([%$€£]|[kmgt]?i?b|[mµn]?s)?", re.IGNORECASE)
 
 
-def needs_adapter(model: Any, x: Any, y: Any, *, gradients: bool) -> bool:
-    """Whether these are more than tensors, class indices and a model that maps tensors to logits."""
-    first = y[0] if isinstance(y, list | tuple) and y else None
-    if is_frame(x) or is_sparse(x):
-        return True
-    if isinstance(first, str) or getattr(getattr(y, "dtype", None), "kind", "i") in "OUST":
-        return True
-    if isinstance(model, nn.Module):
-        return False
-    is_estimator = hasattr(model, "predict") or hasattr(getattr(model, "__self__", None), "predict")
-    return is_estimator or (callable(model) and not gradients)
-
-
-def threat_for(
-    x: Tensor, schema: Schema, norm: str | Norm, constraints: Constraints | None, bounds: Any, *, stated: bool
-) -> Threat:
-    """Bounds that were not `stated` hold for images, and for a table only if it lies within them."""
-    constraints = as_constraints(constraints)
-    if not stated and x.ndim == 2 and bool(((with_nan(x) < bounds[0]) | (x > bounds[1])).any()):
+def threat_for(x: Tensor, schema: Schema, threat: Threat) -> Threat:
+    """`threat` settled on the rows `x`. Bounds that were not stated hold for a table only if it lies within them."""
+    constraints, bounds = as_constraints(threat.constraints), threat.bounds
+    if bounds and not threat.bounds_stated and x.ndim == 2 and ((with_nan(x) < bounds[0]) | (x > bounds[1])).any():
         bounds = None
     if x.ndim > 2 and constraints.bounds is None:
         checks.as_rows(x, bounds)
-    return constraints.threat(x, schema, norm, bounds)
+    return constraints.threat(x, schema, threat.ball, bounds)
 
 
 @dataclass(frozen=True)
-class Table:
+class OpenTable:
     """A model in an open engine, with the rows to attack, their class indices and what it says of them."""
 
     engine: Engine
@@ -70,9 +54,6 @@ class Table:
     def is_correct(self, rows: Tensor) -> Tensor:
         """Whether the model is right on each of these clean rows."""
         return self.task.correct(self.logits.to(self.y.device), self.y)[rows.to(self.y.device)]
-
-    def threat(self, norm: str | Norm, constraints: Constraints | None, bounds: Any, *, stated: bool) -> Threat:
-        return threat_for(self.x, self.schema, norm, constraints, bounds, stated=stated)
 
     @cached_property
     def examples(self) -> tuple[Tensor, Tensor]:
@@ -161,7 +142,7 @@ def opened(
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     seed: int = 0,
-) -> Iterator[Table]:
+) -> Iterator[OpenTable]:
     """Check the inputs and ask the model about each clean row, once. Unlabelled rows need the possible `labels`."""
     with torch.inference_mode(False):
         rows, schema = encode(x)
@@ -175,4 +156,4 @@ def opened(
             checks.check_finite_output(checks.usable_logits(logits), "of the clean data")
             indices = logits.argmax(1) if labels else classifier.reader.indices(given)
             classifier.reader.check_order(logits, indices)
-            yield Table(engine, classifier, schema, rows, indices.to(rows.device), logits)
+            yield OpenTable(engine, classifier, schema, rows, indices.to(rows.device), logits)

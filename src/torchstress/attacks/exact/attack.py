@@ -76,7 +76,7 @@ class Exact(Attack):
             proven[rows] &= found["proven"]
         undecided = result.robust & ~proven
         result.robust, result.failure = proven, undecided * UNDECIDED
-        result.findings, result.metadata["is_estimate"] = tuple(undecided_findings(undecided)), bool(undecided.any())
+        result.findings, result.is_estimate = tuple(undecided_findings(undecided)), bool(undecided.any())
 
 
 def undecided_findings(undecided: Tensor) -> list[Finding]:

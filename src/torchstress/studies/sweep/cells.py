@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstress.attacks.base import Attack
-from torchstress.attacks.blocks import in_blocks
+from torchstress.attacks.blocks import blocks_of
+from torchstress.attacks.result import AttackResult
 from torchstress.core import checks
 from torchstress.core.findings import Finding, distinct
 from torchstress.core.records import Record
@@ -42,7 +43,7 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
+class ColumnScores:
     """The task's statistics `[columns, N, ...]`.
 
     `picture(column, sample)` is `Task.picture` for one of the first samples; the column None is the clean sample.
@@ -96,7 +97,9 @@ def score_grid(
     return dict(zip(names, arrays, strict=True)), usable
 
 
-def measure_columns(engine: Engine, task: Task, columns: Sequence[Column], x: Tensor, y: Tensor, key: Tensor) -> Scores:
+def measure_columns(
+    engine: Engine, task: Task, columns: Sequence[Column], x: Tensor, y: Tensor, key: Tensor
+) -> ColumnScores:
     """All columns, the clean one first, with no attack."""
     grid, findings, task = Grid(x, key, cells_of(columns)), list[Finding](), task.for_targets(y)
 
@@ -110,7 +113,7 @@ def measure_columns(engine: Engine, task: Task, columns: Sequence[Column], x: Te
     def image(column: int, sample: int) -> Tensor:
         return grid.build(slice(column * len(x) + sample, column * len(x) + sample + 1))[0]
 
-    return Scores(arrays, findings, _answers(engine, task, grid, y, image))
+    return ColumnScores(arrays, findings, _answers(engine, task, grid, y, image))
 
 
 def _answers(
@@ -150,18 +153,13 @@ def attack_columns(
     attack: Attack,
     threat: Threat | None = None,
     keep_images: bool = False,
-) -> Scores:
+) -> ColumnScores:
     """The columns as rows of one search, each within its own eps. Only a shard too large for that is split."""
     grid, n, task = Grid(x, key, cells_of(columns)), len(x), task.for_targets(y)
     engine.measure(x)
     eps = torch.cat([torch.as_tensor(column.eps, dtype=x.dtype).cpu().expand(n) for column in columns]).to(x.device)
 
-    def search(rows: slice) -> _Attacked:
-        samples, group = grid.samples(rows), torch.arange(rows.start, rows.stop, device=x.device) // n
-        centre, targets = _build(engine, grid, rows.start, len(samples)), grid.targets(rows, y, task)
-        out = attack.run(
-            engine, centre, targets, eps=eps[rows], key=key[samples], task=task, group=group, threat=threat
-        )
+    def scored(rows: slice, targets: Tensor, out: AttackResult) -> _Attacked:
         before = after = task.statistics(out.clean_logits, targets)
         if len(attacked := eps[rows].nonzero()[:, 0]) == len(targets):
             after = task.statistics(out.logits, targets)
@@ -169,11 +167,17 @@ def attack_columns(
             changed = task.statistics(out.logits[attacked], targets[attacked])
             after = {name: values.index_copy(0, attacked, changed[name]) for name, values in before.items()}
         arrays = {**after, "correct": out.robust, **{UNATTACKED + name: values for name, values in before.items()}}
-        shown = out.x_adv[samples < _GALLERY_POOL].cpu() if keep_images else ()
+        shown = out.x_adv[grid.samples(rows) < _GALLERY_POOL].cpu() if keep_images else ()
         return _Attacked(arrays, list(shown), out.findings, out.details)
 
     size = attack.rows_per_search(engine, x.shape[1:].numel() * task.footprint)
-    parts = in_blocks(engine, len(grid), search, max(size, n), n)
+    done, run = dict[int, _Attacked](), partial(attack.run, engine, task=task, threat=threat)
+    for block in blocks_of(engine, len(grid), max(size, n), n):
+        with block as rows:
+            targets, group = grid.targets(rows, y, task), torch.arange(rows.start, rows.stop, device=x.device) // n
+            own: dict[str, Any] = {"eps": eps[rows], "key": key[grid.samples(rows)], "group": group}
+            done[rows.start] = scored(rows, targets, run(_build(engine, grid, rows.start, len(group)), targets, **own))
+    parts = [done[start] for start in sorted(done)]
     pieces, shown = [part.arrays for part in parts], [image for part in parts for image in part.shown]
     findings = [finding for part in parts for finding in part.findings]
     searches = [details for part in parts for details in part.searches]
@@ -184,7 +188,7 @@ def attack_columns(
     def image(column: int, sample: int) -> Tensor:
         return shown[source[column, sample] * min(n, _GALLERY_POOL) + sample]
 
-    return Scores(arrays, findings, _answers(engine, task, grid, y, image), searches)
+    return ColumnScores(arrays, findings, _answers(engine, task, grid, y, image), searches)
 
 
 def _carry_examples(columns: Sequence[Column], robust: Tensor) -> Tensor:
@@ -217,7 +221,7 @@ def gallery_passes(task: Task, columns: Sequence[Column], usual_shape: Sequence[
 
 
 def shard_record(
-    shard: Shard, task: Task, columns: Sequence[Column], scores: Scores, usual_shape: Sequence[int] | None = None
+    shard: Shard, task: Task, columns: Sequence[Column], scores: ColumnScores, usual_shape: Sequence[int] | None = None
 ) -> Record:
     """The scores with the sample axis first, and for the first samples some of their failures as images."""
     assert shard.y is not None

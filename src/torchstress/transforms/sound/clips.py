@@ -4,13 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchstress.core.checks import as_tensor
 from torchstress.core.errors import InputError
-from torchstress.core.rows import by_shape
 from torchstress.transforms.waveform import MOST_CHANNELS, as_waveform
 
 
@@ -24,24 +22,6 @@ def is_list_of_clips(x: Any) -> bool:
 
 def are_unequal_clips(x: Any) -> bool:
     return is_list_of_clips(x) and len({clip.shape[-1] for clip in x}) > 1
-
-
-class Padded:
-    """Clips of unequal length, held as one tensor `x` and handed out without the padding."""
-
-    def __init__(self, signals: Any) -> None:
-        clips = as_clips(signals)
-        if len({clip.shape[:-1] for clip in clips}) > 1:
-            raise InputError("The clips differ in their channels. Mix them to mono, as load_audio does.")
-        self.lengths = [clip.shape[-1] for clip in clips]
-        self.x = torch.stack([self.pad(clip) for clip in clips])
-
-    def pad(self, sound: Tensor) -> Tensor:
-        return torch.nn.functional.pad(sound, (0, max(self.lengths) - sound.shape[-1]))
-
-    def groups(self) -> list[tuple[Tensor, int]]:
-        """The places of the clips of each length, and that length."""
-        return [(torch.tensor(group), self.lengths[group[0]]) for group in by_shape(self.lengths)]
 
 
 def as_clips(signals: Any, lengths: Any = None) -> list[Tensor]:

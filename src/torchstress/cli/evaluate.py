@@ -1,0 +1,44 @@
+"""`torchstress evaluate`."""
+
+import argparse
+
+from torchstress.cli import inputs, options, outputs, study
+from torchstress.core.errors import InputError
+from torchstress.studies.evaluate import evaluate
+from torchstress.threats.threat import Threat
+
+
+def _threat(text: str) -> Threat:
+    norm, _, eps = text.partition(":")
+    return Threat(norm, eps=options.numbers([eps], "--threats")[0] if eps else None)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--fail-under checks the union accuracy; for another task, its leading metric under each threat."
+    study.add_arguments(parser)
+    group = study.add_attack_options(parser, study.FAST_BY_DEFAULT)
+    group.add_argument("--eps", type=options.number, help="the radius (default: 8/255; L2: 0.5)")
+    group.add_argument(
+        "--threats", nargs="+", metavar="NORM:EPS", help="in place of --norm and --eps: Linf:8/255 L2:0.5"
+    )
+    group.add_argument("--target", help="the class to reach: its index, random or least_likely")
+    group.add_argument("--reject", type=int, metavar="N", help="the class that stands for no answer")
+
+
+def run(args: argparse.Namespace) -> int:
+    task = inputs.task_of(args)
+    if args.threats and (args.eps is not None or args.norm != "Linf"):
+        raise InputError("Each of --threats holds its own norm and eps. Drop --norm and --eps, or --threats.")
+    if args.fail_under is not None and task.metrics[0] in task.errors:
+        raise InputError(
+            f"--fail-under is a floor, and a lower {task.metrics[0]} is better. Use compare --fail-if-worse."
+        )
+    threats = args.threats and [_threat(word) for word in options.words(args.threats)]
+    name, loaded = inputs.load_one_model(args)
+    attack, data = study.attack_of(args, {name: loaded}), inputs.load_images(args, loaded)
+    aims = {"target": int(args.target) if (args.target or "").isdecimal() else args.target, "reject": args.reject}
+    settings = options.run_settings(args)
+    result = evaluate(loaded.model, data, attack=attack, threats=threats, task=task, name=name, **aims, **settings)
+    study.record_data(result, args, data)
+    leading = result.metrics.get(task.metrics[0])
+    return outputs.finish(result, args, result.union_accuracy if leading is None else float(leading.min()))

@@ -1,0 +1,99 @@
+"""What `evaluate` gives."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchstress.attacks.result import AttackResult
+from torchstress.core.conditions import Condition
+from torchstress.core.metric_names import measure_name, metric_label
+from torchstress.core.rate import Rate
+from torchstress.core.result import Result
+from torchstress.core.sections import Section, Table
+from torchstress.core.stats import share
+from torchstress.core.text import percent
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class RobustAccuracy(Result):
+    """Verdicts under each threat. `parts` holds an `AttackResult` for each, without its examples and outputs."""
+
+    kind = "studies.evaluate"
+    title = "Robust accuracy"
+    FIGURES = ("metrics", "clean_metrics", "resampled", "clean_resampled")
+    parts: dict[str, AttackResult]  # type: ignore[assignment]
+
+    @property
+    def threats(self) -> list[str]:
+        """Their names, such as "Linf 8/255"."""
+        return self.axes["threat"]
+
+    @property
+    def robust(self) -> Tensor:
+        """Bool `[threat, N]`: right on the clean input, and not fooled."""
+        return torch.stack([part.robust for part in self.parts.values()])
+
+    @property
+    def clean_correct(self) -> Tensor:
+        """Bool `[N]`."""
+        return self.parts[self.threats[0]].clean_correct
+
+    @property
+    def accuracy(self) -> Tensor:
+        """`[threat]`, over all samples."""
+        return share(self.robust)
+
+    @property
+    def union_accuracy(self) -> float:
+        """The fraction of the samples that are robust under every threat."""
+        return float(share(self.robust.all(0)))
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """The task's metrics `[threat]`; none if the attack stops at its first success, which would understate them."""
+        return dict(zip(self.axes.get("metric", ()), self.arrays.get("metrics", ()), strict=True))
+
+    def per_class(self) -> "pd.DataFrame":
+        """`AttackResult.per_class` for one `threat` after another."""
+        import pandas as pd
+
+        frames = {threat: part.per_class() for threat, part in self.parts.items()}
+        return pd.concat(frames, names=["threat"]).reset_index("threat").reset_index(drop=True)
+
+    def conditions_measured(self) -> list[Condition]:
+        def with_figures(condition: Condition, prefix: str, *place: int) -> Condition:
+            if not self.metrics:
+                return condition
+            figures = dict(zip(self.metrics, self.arrays[prefix + "metrics"].T[place].tolist(), strict=True))
+            draws = {name: self.arrays[prefix + "resampled"][at][place] for at, name in enumerate(drawn)}
+            return replace(condition, figures=figures, draws=draws)
+
+        drawn, pairs = self.metadata.get("resampled", ()), [part.conditions_measured() for part in self.parts.values()]
+        return [with_figures(pairs[0][0], "clean_"), *(with_figures(pair[1], "", at) for at, pair in enumerate(pairs))]
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"model": self.metadata["model_name"], **part.rows()[0]}
+            | {name: float(values[at]) for name, values in self.metrics.items() if name != "accuracy"}
+            for at, part in enumerate(self.parts.values())
+        ]
+
+    def verdict(self) -> list[str]:
+        said = list(dict.fromkeys(super().verdict()))
+        return said + [f"{percent(self.union_accuracy)} are robust under every threat."] * (len(self.parts) > 1)
+
+    def sections(self) -> list[Section]:
+        shown = [name for name in self.metrics if name != "accuracy"]
+        lines = [
+            [label, Rate.of(condition.correct).text(), *(f"{condition.figures[name]:.4g}" for name in shown)]
+            for label, condition in zip(["clean", *self.threats], self.conditions_measured(), strict=True)
+        ]
+        if len(self.parts) > 1:
+            lines.append(["union", Rate.of(self.robust.all(0)).text(), *[""] * len(shown)])
+        columns = ["threat", f"{measure_name(self.metadata)} (95% interval)", *map(metric_label, shown)]
+        caption = f"{len(self.clean_correct):,} samples, attack {self.provenance['attack']['name']}."
+        return [Section(f"{self.title} of {self.metadata['model_name']}", [Table(columns, lines, caption)])]
