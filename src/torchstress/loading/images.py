@@ -54,14 +54,7 @@ class Preprocess:
         return self.resize if isinstance(self.resize, tuple) else None
 
     def __call__(self, image: Image.Image) -> Tensor:
-        """Resize and crop a PIL image.
-
-        Args:
-            image: In any mode; it is converted to RGB or grey.
-
-        Returns:
-            uint8 `[C, H, W]`; for a 16-bit image, float32 in [0, 1].
-        """
+        """A PIL `image` of any mode as RGB or grey uint8 `[C, H, W]`; a 16-bit one as float32 in [0, 1]."""
         if is_deep(image):
             return self.bands(scaled(np.atleast_3d(np.asarray(image)), None))
         image = image.convert("RGBA") if "transparency" in image.info else image
@@ -73,14 +66,7 @@ class Preprocess:
         return self._sized_8_bit(image if image.mode == mode else image.convert(mode))
 
     def bands(self, pixels: np.ndarray) -> Tensor:
-        """Resize and crop an array with any number of bands.
-
-        Args:
-            pixels: `[H, W, C]`, uint8 or float32 in [0, 1].
-
-        Returns:
-            `[C, H, W]` in the same dtype.
-        """
+        """`pixels` `[H, W, C]` with any number of bands, uint8 or float32 in [0, 1], as `[C, H, W]` of that dtype."""
         if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
             return self(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
         if self.grey and pixels.shape[2] == 3:

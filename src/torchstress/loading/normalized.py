@@ -42,14 +42,7 @@ class Normalized(nn.Module):
             raise InputError(f"mean {mean} and std {std} are not in units of [0, 1]. Divide 0-255 values by 255.")
 
     def forward(self, x: Tensor | list[Tensor]) -> Any:
-        """Normalise, and call the model.
-
-        Args:
-            x: Images `[B, C, H, W]` in [0, 1].
-
-        Returns:
-            The model's outputs.
-        """
+        """The model's outputs for images `x` `[B, C, H, W]` in [0, 1]."""
         if isinstance(x, list):  # a detector's images
             return self.model([((image - self.mean) / self.std).to(image.dtype) for image in x])
         if max(len(self.mean), len(self.std)) not in (1, x.shape[1]):

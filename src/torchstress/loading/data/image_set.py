@@ -109,7 +109,7 @@ class ImageSet(Dataset[Any]):
         return str(self._listing.root), tuple(self.ids)
 
     def read_with(self, others: Sequence["ImageSet"], positions: Sequence[int]) -> list[tuple[Any, ...]]:
-        """The items of this data set, and then those of each other one. A file that they share is decoded once."""
+        """The items at `positions` of this data set, then those of the `others`. A shared file is decoded once."""
 
         def read(position: int) -> list[Any]:
             with decoding_once():
