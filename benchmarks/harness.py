@@ -7,8 +7,7 @@ import time
 import torch
 
 from torchstress.core.provenance import device_name
-from torchstress.runtime.cost import seconds_of
-from torchstress.runtime.placement import choose_device
+from torchstress.runtime.placement import choose_device, synchronize
 
 DEVICE = choose_device()
 
@@ -22,7 +21,12 @@ def peak_megabytes():
 
 
 def wall_seconds(work):
-    return seconds_of(work, DEVICE)
+    """With the device's queue."""
+    synchronize(DEVICE)
+    start = time.perf_counter()
+    work()
+    synchronize(DEVICE)
+    return time.perf_counter() - start
 
 
 def cpu_seconds(work, *arguments, **options):

@@ -9,13 +9,12 @@ import torch
 import torchstress as ts
 from benchmarks.gpu_check import networks
 from benchmarks.gpu_check.run import FAILED, NOT_RUN, OK
-from benchmarks.harness import DEVICE
+from benchmarks.harness import DEVICE, wall_seconds
 from tests.support import shared
 from tests.support.card import card_environment
 from tests.support.killing import killed_and_resumed, stored_shards
 from torchstress import cli
 from torchstress.core.provenance import numerics
-from torchstress.runtime.cost import seconds_of
 
 _CIFAR = (
     *(f"{shared.__file__}:ResNet4b", "--weights", shared.DATA / "robust_models/cifar10_resnet4b.safetensors"),
@@ -40,7 +39,7 @@ def _command(*words):
     """The one sweep that the command line leaves, and its seconds."""
     with tempfile.TemporaryDirectory() as folder:
         words, status = ["sweep", *map(str, words), "--out", folder, "--confirm"], []
-        seconds = seconds_of(lambda: status.append(cli.main(words)), DEVICE)
+        seconds = wall_seconds(lambda: status.append(cli.main(words)))
         if status != [0]:
             raise RuntimeError(f"exit status {status[0]}")
         (result,) = ts.load(folder).sweeps.values()

@@ -12,12 +12,11 @@ from benchmarks.gpu_check import networks
 from benchmarks.gpu_check.jobs import job, resume, tf32  # noqa: F401  They are parts too.
 from benchmarks.gpu_check.run import FAILED, MISSED, NOT_RUN, OK, ROOT
 from benchmarks.gpu_check.studies import STUDIES
-from benchmarks.harness import DEVICE, race
+from benchmarks.harness import DEVICE, race, wall_seconds
 from tests.support import shared
 from tests.support.models import images
 from torchstress.attacks import Fast
 from torchstress.core.errors import MissingExtraError
-from torchstress.runtime.cost import seconds_of
 from torchstress.runtime.engine import Engine
 from torchstress.transforms import Corruption
 from torchstress.transforms.corruptions.presets import STANDARD
@@ -113,11 +112,11 @@ def attacks(tiny):
             # A batch size is captured when it comes a third time. AutoAttack's minutes dwarf what first calls cost.
             for _ in range(0 if name == "autoattack" else 3):
                 attack.run(engine, x, y)
-            seconds = seconds_of(lambda: found.append(attack.run(engine, x, y)), DEVICE)
+            seconds = wall_seconds(lambda: found.append(attack.run(engine, x, y)))
         return found[0].robust, seconds, engine.notes.get("search_step")
 
     def training():
-        seconds, (model, x, y) = seconds_of(case, DEVICE), case()
+        seconds, (model, x, y) = wall_seconds(case), case()
         with torch.no_grad():
             right = int((model(x).argmax(1) == y).sum())
         return f"{seconds:.0f} s; {right} of {n} right", OK if right > 0.3 * n else FAILED

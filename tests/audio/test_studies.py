@@ -57,6 +57,8 @@ def test_no_rate_is_assumed_in_silence():
         ts.sweep(Level(), x, y, ["blur"], sample_rate=8000)
     with pytest.raises(ts.InputError, match="depends on the sample rate"):
         ts.StructureProbe([MultipathEcho()], intensities=[1]).scan(Level(), x)
+    with pytest.raises(ts.InputError, match="depends on the sample rate"):
+        ts.training.Augment([MultipathEcho()])
     with pytest.raises(ts.InputError, match="Pass the clips' sr"):
         DecoderRobustnessIndex(["multipath_echo"]).measure(Level(), x, n_chains=0, thresholds=False)
 

@@ -57,4 +57,4 @@ def test_the_quick_walks_give_what_torch_gives(wrap):
     tied.weight = twice.weight
     model = wrap(nn.Sequential(nn.Sequential(nn.ReLU(), twice), tied, twice, nn.BatchNorm1d(2)))
     assert list(map(id, compat.modules(model))) == list(map(id, model.modules()))
-    assert list(map(id, compat.parameters(model))) == list(map(id, model.parameters()))
+    assert list(map(id, compat.parameters(compat.modules(model)))) == list(map(id, model.parameters()))

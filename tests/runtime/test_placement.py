@@ -9,7 +9,7 @@ import torchstress as ts
 from tests.support.card import DEVICE
 from tests.support.models import classified, small_cnn
 from torchstress.runtime import placement
-from torchstress.runtime.cost import Budget, seconds_of
+from torchstress.runtime.cost import Budget
 from torchstress.runtime.placement import ModelMemoryManager
 
 
@@ -185,6 +185,6 @@ def test_a_rank_takes_its_own_card_unless_the_script_uses_another(monkeypatch, t
 def test_a_mac_is_waited_for_and_not_billed(monkeypatch):
     waits, mac = [], torch.device("mps")
     monkeypatch.setattr(torch.mps, "synchronize", lambda: waits.append("wait"))
-    seconds_of(lambda: waits.append("work"), mac)
-    assert waits == ["wait", "work", "wait"]
+    placement.synchronize(mac)
+    assert waits == ["wait"]
     assert Budget().price(mac) == 0 < Budget().price(torch.device("cuda"))

@@ -192,7 +192,7 @@ class DecoderRobustnessIndex:
 
     def _own_rate(self) -> int:
         parts = sound_parts(self.transforms)
-        if len(rates := {part.sr for part in parts}) != 1 or not all(part._rate_given for part in parts):
+        if len(rates := {part.sr for part in parts}) != 1 or not all(part.has_rate for part in parts):
             raise InputError("No sample rate is given, and the transforms were not built for one. Pass the clips' sr.")
         return rates.pop()
 

@@ -29,17 +29,10 @@ def _positions(count: int, device: torch.device) -> Tensor:
 
 
 def content_key(x: Tensor, seed: int = 0) -> Tensor:
-    """Hash each sample, on its device.
+    """Keys `[B]` that hash each sample of `x` with `seed`, on its device.
 
     Hash the clean sample, once: a change of one ULP gives another key. Zeros at the end of a flattened sample do not
     change its key.
-
-    Args:
-        x: Samples `[B, ...]`.
-        seed: Another seed gives other keys.
-
-    Returns:
-        Integer keys `[B]`.
     """
     rows = x.detach().reshape(len(x), math.prod(x.shape[1:]))
     weights = (_positions(rows.shape[1], x.device) >> 1) | 1
@@ -57,28 +50,12 @@ def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def index_key(index: Tensor, seed: int = 0) -> Tensor:
-    """Make keys for things that are known by number and not by content: draws, episodes, replicates.
-
-    Args:
-        index: Integers `[B]`.
-        seed: Another seed gives other keys.
-
-    Returns:
-        Integer keys `[B]`.
-    """
+    """Keys `[B]` for things that are known by their `index` and not by content: draws, episodes, replicates."""
     return fold(_mix((index.long() + _GOLDEN) & _MASK), seed)
 
 
 def fold(key: Tensor, *tags: int | str | Tensor) -> Tensor:
-    """Derive an independent random stream for each tag.
-
-    Args:
-        key: Integer keys `[B]`.
-        *tags: Names, step numbers, or tensors `[B]` with one integer per sample.
-
-    Returns:
-        New keys `[B]`.
-    """
+    """Keys for an independent stream. A tag is a name, a step number, or `[B]` with one integer per sample."""
     for tag in tags:
         if isinstance(tag, Tensor):
             salt: Tensor | int = _mix((tag.long() + _GOLDEN) & _MASK)
@@ -89,32 +66,15 @@ def fold(key: Tensor, *tags: int | str | Tensor) -> Tensor:
 
 
 def uniform(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    """Draw uniform numbers from keys. A longer draw begins with the shorter one.
-
-    Args:
-        key: Integer keys `[B]`.
-        shape: The shape of each sample's draw.
-
-    Returns:
-        Float32 `[B, *shape]`, strictly inside (0, 1).
-    """
+    """Numbers `[B, *shape]` in (0, 1): `shape` of them for each `key`. A longer draw begins with the shorter one."""
     # Both operands are mixed already and only the top bits are read, so the outer shifts of _mix are spared.
     # In int32 the products wrap, which is the mask for free; the masks below undo the sign that >> drags in.
     bits = (key.int()[:, None] ^ _positions(math.prod(shape), key.device).int()).mul_(_FIRST)
-    bits.bitwise_xor_((bits >> 15).bitwise_and_(2**17 - 1)).mul_(_SECOND).bitwise_right_shift_(9).bitwise_and_(
-        2**23 - 1
-    )
+    bits.bitwise_xor_((bits >> 15).bitwise_and_(2**17 - 1)).mul_(_SECOND)
+    bits.bitwise_right_shift_(9).bitwise_and_(2**23 - 1)
     return bits.float().add_(0.5).mul_(2.0**-23).reshape(len(key), *shape)
 
 
 def normal(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    """Draw standard normal numbers from keys.
-
-    Args:
-        key: Integer keys `[B]`.
-        shape: The shape of each sample's draw.
-
-    Returns:
-        Float32 `[B, *shape]`.
-    """
+    """Standard normal numbers `[B, *shape]`: `shape` of them for each `key`."""
     return uniform(key, shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))

@@ -10,7 +10,7 @@ from torchstress.core.errors import InputError
 Model = Callable[[Tensor], Any]
 Forward = Callable[[Tensor], Tensor]
 
-_USUAL_NAMES = ("logits", "out")  # those of transformers and of torchvision
+USUAL_NAMES = ("logits", "out")  # those of transformers and of torchvision
 
 
 def unwrap_output(output: Any, names: Sequence[str] = ()) -> Tensor:
@@ -19,7 +19,7 @@ def unwrap_output(output: Any, names: Sequence[str] = ()) -> Tensor:
         return output
     part = output.get if isinstance(output, Mapping) else lambda name: getattr(output, name, None)
     named = [name for name in names if part(name) is not None]
-    named = named or [name for name in _USUAL_NAMES if part(name) is not None][:1]
+    named = named or [name for name in USUAL_NAMES if part(name) is not None][:1]
     if not named and isinstance(output, Mapping):
         named = [name for name, value in output.items() if isinstance(value, Tensor)] or list(output)
     if len(named) > 1:

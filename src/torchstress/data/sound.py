@@ -18,7 +18,7 @@ from torchstress.threats.threat import Threat
 from torchstress.transforms.base import Transform
 from torchstress.transforms.catalog import takes_images
 from torchstress.transforms.sound.clips import are_unequal_clips, as_clips, is_list_of_clips
-from torchstress.transforms.waveform import as_sample_rate, as_waveform, sound_parts
+from torchstress.transforms.waveform import as_sample_rate, as_waveform, check_rates
 
 
 class Sound(Data):
@@ -37,11 +37,7 @@ class Sound(Data):
                 f"The samples are sound, but {wrong[0]} is a transform of images. Pass sample_rate=, and leave the "
                 "transforms out or name those of sound, such as 'additive_noise'."
             )
-        if unrated := [part.name for part in sound_parts(transforms) if part.assumes_rate]:
-            raise InputError(
-                f"{unrated[0]} depends on the sample rate, and none is assumed. Pass sample_rate=, or build the "
-                "transform with sr=."
-            )
+        check_rates(transforms)
 
     def _threat(self, threat: Threat) -> Threat:
         """Sound has no bounds unless they are stated: a gain may pass 1."""

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
@@ -15,6 +15,8 @@ FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_trainer", "_fabric", "_device"})
 """The attributes that every module has, and those that compiling or a Lightning trainer adds."""
+Walk = Callable[[nn.Module], list[nn.Module]]
+"""`modules`, or something that remembers its answer."""
 
 
 def original(model: Any) -> Any:
@@ -77,9 +79,9 @@ def modules(model: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def parameters(model: nn.Module) -> list[Tensor]:
-    """Likewise `model.parameters()`."""
-    weights = (weight for module in modules(model) for weight in module._parameters.values() if weight is not None)
+def parameters(parts: list[nn.Module]) -> list[Tensor]:
+    """Likewise `model.parameters()`, from all its modules."""
+    weights = (weight for module in parts for weight in module._parameters.values() if weight is not None)
     return list({id(weight): weight for weight in weights}.values())
 
 

@@ -1,7 +1,6 @@
 """Time and cost of a run, from a short timing of the actual model on the actual device."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,21 +8,13 @@ import torch
 from torchstress.core.checks import as_number
 from torchstress.core.errors import ConfirmationRequired
 from torchstress.core.text import duration
-from torchstress.runtime.placement import synchronize
 
 _A100_PER_HOUR = 2.78
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The expected time and cost of a run.
-
-    Args:
-        seconds: The time.
-        cost: In dollars.
-        device: The name of the device that was timed.
-        spent: The part of `seconds` that has gone into the model checks, the timing and taking up stored shards.
-    """
+    """The expected time and dollars of a run. `spent` has gone into the checks, the timing and stored shards."""
 
     seconds: float
     cost: float
@@ -56,25 +47,13 @@ class Budget:
         as_number(self.price_per_hour or 0, "price_per_hour")
 
     def price(self, device: torch.device) -> float:
-        """Look up the price of a device.
-
-        Args:
-            device: Where the run takes place.
-
-        Returns:
-            Dollars per hour.
-        """
+        """Dollars per hour on `device`."""
         if self.price_per_hour is not None:
             return self.price_per_hour
         return _A100_PER_HOUR if device.type == "cuda" else 0.0
 
     def approve(self, estimate: Estimate, *, confirm: bool) -> None:
-        """Raise `ConfirmationRequired` if a run is above the budget.
-
-        Args:
-            estimate: The run's time and cost.
-            confirm: Allow it in any case.
-        """
+        """Raise `ConfirmationRequired` if `estimate` is above the budget, unless `confirm` allows it."""
         if not confirm and (estimate.seconds > 3600 * self.hours or estimate.cost > self.dollars):
             raise ConfirmationRequired(
                 f"{estimate} That is above the limit of {self.hours:g} h or ${self.dollars:g}. Pass confirm=True "
@@ -84,12 +63,3 @@ class Budget:
 
 def now() -> float:
     return time.perf_counter()
-
-
-def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """Wall-clock time of `work`, the device's queue included."""
-    synchronize(device)
-    start = now()
-    work()
-    synchronize(device)
-    return now() - start

@@ -88,16 +88,9 @@ def _on_one_device(kind: type, base: type) -> type:
 class Engine:
     """Calls a model in chunks, counts passes and halves the chunk when memory runs out.
 
-    Use it as a context. Inside, the model is on `device` and in eval mode; afterwards all is as it was.
-
-    Args:
-        model: A module or function from inputs `[B, ...]` to outputs `[B, ...]`.
-        device: Where to run: "auto" is a GPU if there is one and the model can be moved. By default the model stays
-            where it is.
-        default_device: Where a model runs that has no weights to tell by.
-        batch_size: Samples per model call. By default as many as fit.
-        seed: Seeds the global generators inside the context.
-        cuda_graph: Whether searches replay the model's passes on small batches as CUDA graphs.
+    Use it as a context. Inside, the model is on `device` and in eval mode; afterwards all is as it was. Without a
+    `device` the model stays where it is, and one that has no weights to tell by runs on `default_device`. The other
+    arguments are those of `RunOptions`.
     """
 
     def __init__(
@@ -118,7 +111,9 @@ class Engine:
             )
         self.model = unwrap_model(model)
         self._moves = device is not None
-        weights = compat.parameters(self.model) if isinstance(self.model, nn.Module) else []
+        # Walking the modules is much of a small call's cost, so one walk serves until the engine is first closed.
+        self._walk = compat.modules(self.model) if isinstance(self.model, nn.Module) else []
+        weights = compat.parameters(self._walk)
         home = weights[0].device if weights else model_device(model) or default_device
         self.device = choose_device(device, model, data=default_device) if self._moves else home
         self.dtype = next((weight.dtype for weight in weights if weight.is_floating_point()), None)
@@ -169,24 +164,27 @@ class Engine:
             if self._moves:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(placed(self.model, self.device))
-            stack.enter_context(evaluating(self.networks, self.device, self.seed))
+            stack.enter_context(evaluating(self.networks, self.device, self.seed, self._modules_of))
             stack.callback(self._graphs.clear)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._graph = None
+        self._graph, self._walk = None, []
         self._stack.close()
+
+    def _modules_of(self, network: nn.Module) -> list[nn.Module]:
+        return self._walk if self._walk and self._walk[0] is network else compat.modules(network)
 
     @cached_property
     def networks(self) -> list[nn.Module]:
         """The modules behind the model. Searched for once: an attacked environment enters its engine on every step."""
-        return networks(self.model)
+        return networks(self.model, self._modules_of)
 
     @cached_property
     def modules(self) -> list[nn.Module]:
         """All modules of the `networks`."""
-        return [module for network in self.networks for module in compat.modules(network)]
+        return [module for network in self.networks for module in self._modules_of(network)]
 
     @cached_property
     def _for_gradients(self) -> Callable[[], AbstractContextManager[object]]:

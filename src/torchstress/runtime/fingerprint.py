@@ -26,20 +26,7 @@ from torchstress.core.warning_log import CheckpointWarning
 from torchstress.runtime import compat
 from torchstress.runtime.device import memory
 
-_PLAIN = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    enum.Enum,
-    torch.dtype,
-    os.PathLike,
-    np.generic,
-)
+_PLAIN = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, os.PathLike, np.generic)
 _OPAQUE = (torch.device, types.ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.DataLoader)
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -112,13 +99,10 @@ class _Hasher:
         elif isinstance(value, np.ndarray):
             names = value.dtype.names  # padding between the fields of a record array is arbitrary
             self._write(value.dtype, value.shape)
-            self.add(
-                tuple(value[n] for n in names)
-                if names
-                else value.tolist()
-                if value.dtype.hasobject
-                else value.tobytes()
-            )
+            if names:
+                self.add(tuple(value[name] for name in names))
+            else:
+                self.add(value.tolist() if value.dtype.hasobject else value.tobytes())
         elif hasattr(type(value), "to_numpy") and not hasattr(value, "iloc"):  # a pandas index, or a column's values
             self.add(value.to_numpy())
         elif isinstance(value, nn.Module):

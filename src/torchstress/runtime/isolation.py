@@ -185,9 +185,9 @@ def _only_sets_its_flag(module: nn.Module) -> bool:
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module, walk: compat.Walk = compat.modules) -> Iterator[None]:
     """Evaluate, then restore each submodule's own mode, its buffers and the tensors that it holds."""
-    modules = compat.modules(model)
+    modules = walk(model)
     # A frozen TorchScript module has no mode.
     modes = [(module, module.training) for module in modules if hasattr(module, "training")]
     is_plain = all(map(_only_sets_its_flag, modules))  # then the flags are written past torch's slow __setattr__
@@ -308,7 +308,9 @@ def repeatable_cudnn() -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(models: Iterable[nn.Module], device: torch.device, seed: int = 0) -> Iterator[None]:
+def evaluating(
+    models: Iterable[nn.Module], device: torch.device, seed: int = 0, walk: compat.Walk = compat.modules
+) -> Iterator[None]:
     """Eval mode, private random state, repeatable kernels, no gradients unless asked for, the model's own precision.
 
     Works inside `no_grad`, `inference_mode` and autocast.
@@ -324,5 +326,5 @@ def evaluating(models: Iterable[nn.Module], device: torch.device, seed: int = 0)
         if device.type == "cuda":  # so that a bare "cuda" in the model's code means this card
             stack.enter_context(torch.cuda.device(device))
         for network in models:
-            stack.enter_context(eval_mode(network))
+            stack.enter_context(eval_mode(network, walk))
         yield

@@ -167,15 +167,7 @@ def placed(model: object, device: torch.device) -> Iterator[None]:
 class ModelMemoryManager:
     """Keeps one model on the device and the rest on the CPU, and puts all of them back at the end.
 
-    Args:
-        models: The models by name.
-        device: Where to run. By default a GPU, if there is one.
-        data: The device of the data. A model that cannot be moved, and shows no device of its own, runs there.
-
-    Examples:
-        >>> with ModelMemoryManager({"a": nn.Linear(2, 2)}, "cpu") as manager, manager.use("a") as model:
-        ...     model.weight.device
-        device(type='cpu')
+    A model that cannot be moved, and shows no device of its own, runs on that of the `data`.
     """
 
     def __init__(
@@ -203,14 +195,7 @@ class ModelMemoryManager:
 
     @contextmanager
     def use(self, name: str) -> Iterator[Any]:
-        """Put one model on the device, after parking on the CPU any other that lives there.
-
-        Args:
-            name: Its key in `models`.
-
-        Yields:
-            The model.
-        """
+        """Put one model on the device, after parking on the CPU any other that lives there."""
         model = self.models[name]
         if self.device != CPU:
             needed = {id(tensor) for tensor in _tensors([model])}

@@ -40,14 +40,7 @@ class Task:
     _output_names: tuple[str, ...] = ()
 
     def bind(self, model: Model) -> Forward:
-        """Say how the model is called, and which part of its answer is scored.
-
-        Args:
-            model: The model, as it was given.
-
-        Returns:
-            A function from inputs `[B, ...]` to one tensor `[B, ...]`.
-        """
+        """`model` as a function from inputs to the one tensor `[B, ...]` that is scored."""
         return unwrapping(model, self._output_names)
 
     def _adapted(self, model: Model, call: Forward, x: Tensor, outputs: Tensor) -> Model | None:
@@ -55,173 +48,73 @@ class Task:
         return None
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Give the loss that an attack raises.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-
-        Returns:
-            `[B]`, differentiable in `outputs`.
-        """
+        """What an attack raises: `[B]` from the model's `outputs` and the targets `y`, differentiable in the first."""
         raise NotImplementedError
 
     def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Say whether the model is right on each sample.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-
-        Returns:
-            Bool `[B]`.
-        """
+        """Bool `[B]`: whether each sample's `outputs` are right for its targets `y`."""
         raise NotImplementedError
 
     def closeness(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Say how near each sample is to going wrong. By default this is the loss.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-
-        Returns:
-            `[B]`. Of two points that are both still correct, a search keeps the one where this is higher.
-        """
+        """`[B]`: how near `outputs` are to being wrong for `y`. Of two correct points, a search keeps the nearer."""
         return self.loss(outputs, y)
 
     def targets(self, y: Any, n_samples: int) -> Tensor:
-        """Check and collate the user's targets.
-
-        Args:
-            y: The targets as they were given.
-            n_samples: How many there must be.
-
-        Returns:
-            One tensor `[n_samples, ...]`.
-        """
+        """Check the targets `y` as the user gave them, and collate them into one tensor of `n_samples` rows."""
         y = checks.as_tensor(y, "targets")
         if y.ndim == 0 or len(y) != n_samples:
             raise InputError(f"Targets have shape {list(y.shape)} for {n_samples} samples. Give exactly one each.")
         return y
 
     def kept_targets(self, y: Tensor) -> Tensor:
-        """Choose what a result keeps of the targets. Large ones, such as masks, should be cut down.
-
-        Args:
-            y: The targets `[B, ...]`.
-
-        Returns:
-            `[B, ...]`, which `metric` is given as `y`.
-        """
+        """What a result keeps of the targets `y`, and `metric` gets. Large ones, such as masks, should be cut down."""
         return y
 
     def for_targets(self, y: Tensor) -> Self:
-        """Read from a shard's targets, once, what the methods that run on every batch may not read.
-
-        Args:
-            y: The targets `[B, ...]`.
-
-        Returns:
-            The task with which those targets, moved or not, are scored. By default this one.
-        """
+        """The task that scores a shard's targets `y`, moved or not. Here it may read their values, once."""
         return self
 
     def moved(self, y: Tensor, geometry: Tensor, size: tuple[int, int]) -> Tensor:
-        """The targets of images that a transform has moved. `metric` gets the unmoved ones.
+        """The targets `y` of images that a transform has moved. `metric` gets the unmoved ones.
 
-        Args:
-            y: The targets `[B, ...]`.
-            geometry: Matrices `[B, 3, 3]`, as `Transform.geometry` gives them.
-            size: The images' height and width.
-
-        Returns:
-            Targets in the same shape. By default `y`.
+        `geometry` `[B, 3, 3]` is that of `Transform.geometry`, and `size` the images' height and width.
         """
         return y
 
     def with_clean(self, outputs: Tensor) -> Self:
-        """For a task that `compares_with_clean`.
-
-        Args:
-            outputs: The model's outputs `[N, ...]` on all clean samples. A sample's target is its place in them.
-
-        Returns:
-            A copy of the task that judges against those.
-        """
+        """A copy that judges against the `outputs` on all clean samples. A sample's target is its place in them."""
         raise NotImplementedError
 
     def usable(self, outputs: Tensor) -> Tensor:
-        """Say whether each output is an answer at all. By default it must be finite.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-
-        Returns:
-            Bool `[B]`.
-        """
+        """Bool `[B]`: whether each of the `outputs` is an answer at all. By default it must be finite."""
         if outputs.is_floating_point() and outputs.shape[1:].numel() > 2:
             axes = tuple(range(1, outputs.ndim))  # NaN spreads to the extremes, and those take no mask and no copy
             outputs = torch.stack([outputs.amin(axes), outputs.amax(axes)], 1)
         return outputs.reshape(len(outputs), -1).isfinite().all(1)
 
     def check_shape(self, outputs: Tensor, y: Tensor) -> None:
-        """Refuse outputs whose shape does not suit the task. This reads no values.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-        """
+        """Refuse `outputs` whose shape does not suit the task or the targets `y`. This reads no values."""
 
     def check(self, outputs: Tensor, y: Tensor, where: str) -> None:
-        """Refuse outputs that cannot be scored against the targets.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-            where: Names the inputs in the message, as in "on clean input".
-        """
+        """Refuse `outputs` that cannot be scored against `y`. `where` names the inputs, as in "on clean input"."""
         self.check_shape(outputs, y)
         checks.check_finite_output(self.usable(outputs), where)
 
     def statistics(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Choose what is kept of each sample. Shards are joined along the first axis.
-
-        Args:
-            outputs: The model's outputs `[B, ...]`.
-            y: The targets `[B, ...]`.
-
-        Returns:
-            Arrays `[B, ...]` by name, which include "correct".
-        """
+        """What is kept of each sample's `outputs` and targets `y`: arrays `[B, ...]` by name, with "correct"."""
         return {"correct": self.correct(outputs, y), "loss": self.loss(outputs, y)}
 
     def metric(self, name: str, statistics: Mapping[str, Tensor], y: Tensor) -> float:
-        """Reduce any set of samples to one figure.
-
-        Args:
-            name: One of `metrics`.
-            statistics: The `statistics` of those samples.
-            y: Their kept targets.
-
-        Returns:
-            The metric's value.
-        """
+        """The metric `name`, one of `metrics`, from the `statistics` and kept targets `y` of any set of samples."""
         if name != "accuracy":
             raise unknown(f"metric of {self.name}", name, self.metrics)
         return float(share(statistics["correct"]))
 
     def per_class(self, statistics: Mapping[str, Tensor], y: Tensor) -> dict[str, Tensor]:
-        """Reduce any set of samples to figures for each class.
+        """Arrays `[classes]` by name, from the `statistics` and kept targets `y` of any set of samples.
 
-        Args:
-            statistics: The `statistics` of those samples.
-            y: Their kept targets.
-
-        Returns:
-            Arrays `[classes]` by name; empty, the default, for a task without classes. Each is a fraction, higher is
-            better, and is NaN for a class that has none. Reports lead with the first. The key "count" may hold how much
-            of each class the targets have: samples, pixels or boxes.
+        Each is a fraction, higher is better, and is NaN for a class that has none. Reports lead with the first. The
+        key "count" may hold how much of each class the targets have: samples, pixels or boxes.
         """
         return {}
 

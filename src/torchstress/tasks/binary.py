@@ -66,14 +66,7 @@ class Binary(nn.Module):
         self.training = getattr(model, "training", False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Classify into two classes.
-
-        Args:
-            x: Inputs `[B, ...]`.
-
-        Returns:
-            Logits `[B, 2]`, of which the first is 0.
-        """
+        """Logits `[B, 2]` for the inputs `x`, of which the first is 0."""
         if self.output == "logit":
             z = _column(self.model, x)
         else:

@@ -35,14 +35,9 @@ class Classification(Task):
         return outputs.argmax(1) == y
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Give one margin for each way in which a sample can go wrong.
+        """One column for each way in which the logits `outputs` can be wrong for the labels `y`.
 
-        Args:
-            outputs: Logits `[B, classes]`.
-            y: Class indices `[B]`.
-
-        Returns:
-            One column per margin: above 0 where the sample has gone wrong in that way, and -inf where it cannot.
+        It is above 0 where the sample has gone wrong in that way, and -inf where it cannot.
         """
         return class_margins(outputs, y)
 

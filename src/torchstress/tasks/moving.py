@@ -31,17 +31,10 @@ def _inverse(matrix: Tensor) -> Tensor:
 
 
 def move_maps(maps: Tensor, geometry: Tensor | None, fill: float = math.nan) -> Tensor:
-    """Move dense targets, such as depth maps, with their images. Each pixel takes its nearest source's value.
+    """Move dense `maps` `[N, H, W]` or `[N, C, H, W]`, such as depth, with images of their size.
 
-    Nothing is interpolated, so an edge gets no value that lies between its sides, and a hole does not spread.
-
-    Args:
-        maps: `[N, H, W]` or `[N, C, H, W]`, at the size of the images.
-        geometry: Matrices `[N, 3, 3]` from `Transform.geometry`. None leaves the maps as they are.
-        fill: The value of pixels that come from outside the image.
-
-    Returns:
-        The moved maps, in the same shape and dtype.
+    `geometry` is from `Transform.geometry`; None moves nothing. Each pixel takes its nearest source's value, or `fill`
+    if it comes from outside. So an edge gets no value that lies between its sides, and a hole does not spread.
     """
     if geometry is None:
         return maps
@@ -59,31 +52,17 @@ def move_maps(maps: Tensor, geometry: Tensor | None, fill: float = math.nan) -> 
 
 
 def move_masks(masks: Tensor, geometry: Tensor | None, ignore: int = 255) -> Tensor:
-    """Move label masks with their images. Each pixel takes its nearest source's label.
-
-    Args:
-        masks: Class indices `[N, H, W]`, at the size of the images.
-        geometry: Matrices `[N, 3, 3]` from `Transform.geometry`. None leaves the masks as they are.
-        ignore: The label of pixels that come from outside the image.
-
-    Returns:
-        The moved masks, in the same shape and dtype.
-    """
+    """As `move_maps`, for `masks` of class indices: what `geometry` brings in from outside gets the label `ignore`."""
     if masks.dtype == torch.bool or (masks.dtype == torch.uint8 and not 0 <= ignore <= 255):
         raise InputError(f"Masks of {masks.dtype} cannot hold the ignored label {ignore}. Pass masks.long().")
     return move_maps(masks, geometry, ignore)
 
 
 def move_boxes(boxes: Tensor, geometry: Tensor | None, size: tuple[int, int]) -> Tensor:
-    """Move boxes with their images, as torchvision does: each becomes the upright box around its moved corners.
+    """Move xyxy `boxes` `[N, K, 4]` as torchvision does: each becomes the upright box around its moved corners.
 
-    Args:
-        boxes: `[N, K, 4]` as xyxy in pixels.
-        geometry: Matrices `[N, 3, 3]` from `Transform.geometry`. None leaves the boxes as they are.
-        size: The images' height and width, to which moved boxes are cut.
-
-    Returns:
-        Boxes `[N, K, 4]`. One that has left its image has no area, and so has one that had none (padding).
+    `geometry` is from `Transform.geometry`; None moves nothing. Boxes are cut to the images' `size` (height, width).
+    One that has left its image has no area, and so has one that had none (padding).
     """
     if geometry is None:
         return boxes

@@ -126,9 +126,7 @@ def _of_labels(scores: Tensor, positive: Tensor, tiles: list[Tensor], total: Ten
     n_labels, count = scores.shape
     low = count.bit_length() + 1  # a key's bits hold the label, the score, the sample, and whether it is a positive
     keys = falling(scores.contiguous()).add_(torch.arange(n_labels)[:, None] << 32).mul_(2**low)
-    keys.add_(2 * torch.arange(count)).add_(positive.contiguous()).numpy().sort(
-        1
-    )  # NumPy sorts with vector instructions
+    keys.add_(2 * torch.arange(count)).add_(positive.contiguous()).numpy().sort(1)  # NumPy's has vector code
     keys = keys.flatten()
     order, places = keys >> 1 & 2 ** (low - 1) - 1, (keys & 1).nonzero()[:, 0]
     # A positive is retrieved with all that tie with it.

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from torchstress.core import keys
 from torchstress.core.checks import as_count, as_number
-from torchstress.core.findings import warn
 from torchstress.runtime.adapters.normalization import Statistics, as_normalization
 from torchstress.transforms.catalog import named_transforms
-from torchstress.transforms.waveform import rate_findings
+from torchstress.transforms.waveform import check_rates
 
 
 def _as_step(step: int | None) -> int:
@@ -70,7 +69,7 @@ class Augment(nn.Module):
     ) -> None:
         super().__init__()
         self.transforms = nn.ModuleList(named_transforms(transforms).values())
-        warn(rate_findings(self.transforms))
+        check_rates(self.transforms)
         self.max_intensity = as_number(max_intensity, "max_intensity", 0, 1)
         self.p = as_number(p, "p", 0, 1)
         self.seed = as_count(seed, "seed", 0)

@@ -74,42 +74,19 @@ class Transform(nn.Module):
             return self.perturb(as_working(x), level, key, **told(self, known_in(intensity, known))).to(x.dtype)
 
     def geometry(self, x: Tensor, intensity: float | Tensor = 1.0, *, key: Tensor | None = None) -> Tensor | None:
-        """Where the same call of the transform moves each point, for `move_masks`, `move_maps` and `move_boxes`.
+        """Where the call with the clean images `x`, `intensity` and `key` moves each point, as for `move_masks`.
 
-        Args:
-            x: The clean images `[B, C, H, W]`.
-            intensity: As in `forward`.
-            key: As in `forward`.
-
-        Returns:
-            Affine matrices `[B, 3, 3]` from (x, y, 1) in the clean image to the perturbed one, in pixels from the
-            top left corner. None, the default, says that targets stay as they are.
+        Gives affine matrices `[B, 3, 3]` from (x, y, 1) in the clean image to the perturbed one, in pixels from the
+        top left corner. None, the default, says that targets stay as they are.
         """
         return None
 
     def physical(self, intensity: float) -> tuple[float, str] | None:
-        """What an intensity comes to in physical units, for plots.
-
-        Args:
-            intensity: From 0 to 1.
-
-        Returns:
-            A value and the quantity with its unit, such as `(1.5, "sigma (pixels)")`. None, the default, says that
-            there is no one such quantity.
-        """
+        """`intensity` in physical units, for plots, such as `(1.5, "sigma (pixels)")`. None if no one quantity fits."""
         return None
 
     def levels_and_keys(self, x: Tensor, intensity: float | Tensor, key: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Prepare the arguments of `forward` as `perturb` gets them.
-
-        Args:
-            x: Samples `[B, ...]`.
-            intensity: From 0 to 1: a number, or one per sample `[B]`.
-            key: Integer keys `[B]`, or None for a hash of each sample.
-
-        Returns:
-            The intensities `[B]` and the keys `[B]`.
-        """
+        """From `x`, `intensity` and `key` of `forward`, the intensities `[B]` and keys `[B]` that `perturb` gets."""
         self.check_input(x)
         if isinstance(intensity, numbers.Real):
             as_number(intensity, f"The intensity of {self.name}", 0, 1)
@@ -122,24 +99,14 @@ class Transform(nn.Module):
         return per_row(intensity, x, "intensity"), key
 
     def perturb(self, x: Tensor, level: Tensor, key: Tensor) -> Tensor:
-        """Apply the transform. A subclass writes this as `x + change`, with a change that vanishes at 0.
+        """Perturb the samples `x` `[B, ...]`, in float32 or float64, at the intensities `level` `[B]`.
 
-        Args:
-            x: Samples `[B, ...]` in float32 or float64.
-            level: Intensities `[B]` from 0 to 1.
-            key: Integer keys `[B]`, for `uniform` and `normal`.
-
-        Returns:
-            The perturbed samples, in the shape of `x`.
+        `key` `[B]` is for `uniform` and `normal`. Write it as `x + change`, with a change that vanishes at 0.
         """
         raise NotImplementedError
 
     def check_input(self, x: Tensor) -> None:
-        """Refuse a batch whose type or shape does not suit the transform.
-
-        Args:
-            x: Samples `[B, ...]`.
-        """
+        """Refuse a batch `x` whose type or shape does not suit the transform."""
         is_ids = self.takes_integers and getattr(x, "dtype", None) in (torch.int32, torch.int64)
         if not isinstance(x, Tensor) or not (x.is_floating_point() or is_ids):
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__

@@ -35,17 +35,7 @@ class Pixelate(ImageTransform):
         return 1 + intensity * (self.block_max - 1), "block (pixels)"
 
     def perturb(self, x: Tensor, level: Tensor, key: Tensor, known: Known = None) -> Tensor:
-        """As `Transform.perturb`, without the work of levels that do not occur.
-
-        Args:
-            x: Images `[B, C, H, W]`.
-            level: Intensities `[B]` from 0 to 1.
-            key: Integer keys `[B]`.
-            known: All the values in `level`, where the host knows them.
-
-        Returns:
-            The perturbed images.
-        """
+        """As `Transform.perturb` of `x`, `level` and `key`, with work only for the levels that are `known` to occur."""
         size = 1 + level * (self.block_max - 1)
         lower = size.detach().floor().clamp_max(self.block_max - 1)
         blocks, out = list(range(2, self.block_max + 1)), x

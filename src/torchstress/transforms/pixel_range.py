@@ -15,16 +15,9 @@ _checked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def clamp_image(perturbed: Tensor, clean: Tensor) -> Tensor:
-    """Clamp perturbed images to [0, 1], keeping the gradient at black and white pixels.
+    """Clamp images to [0, 1], keeping the gradient at black and white pixels. `perturbed` may be overwritten.
 
-    Where a clean image itself leaves [0, 1], the bounds widen to hold it, so that no change means no change.
-
-    Args:
-        perturbed: Images `[B, C, H, W]`. It may be overwritten, so pass a temporary.
-        clean: The images `[B, C, H, W]` that they were made from.
-
-    Returns:
-        The clamped images `[B, C, H, W]`.
+    Where a `clean` image itself leaves [0, 1], the bounds widen to hold it, so that no change means no change.
     """
     values = clean.detach().flatten(1)
     low, high = values.amin(1).clamp_max_(0), values.amax(1).clamp_min_(1)

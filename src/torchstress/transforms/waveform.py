@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from torchstress.core.checks import as_number, as_tensor
 from torchstress.core.errors import InputError
-from torchstress.core.findings import Finding
 from torchstress.runtime import compat
 from torchstress.transforms.base import Transform
 
@@ -53,7 +52,7 @@ def as_waveform(signal: Any, what: str = "The signal") -> Tensor:
 
 def at_rate(transform: AnyModule, sr: int) -> AnyModule:
     """A transform or chain for sound sampled at `sr`. The original is not changed."""
-    if all(part.sr == sr and not part.assumes_rate for part in sound_parts([transform])):
+    if all(part.sr == sr and (part.has_rate or not part.uses_rate) for part in sound_parts([transform])):
         return transform
     clone = copy.copy(transform)
     children = compat.own_modules(transform).items()
@@ -86,7 +85,7 @@ class WaveformTransform(Transform):
     where the intensity is clamped to `intensity_range`.
 
     Args:
-        sr: The sample rate in hertz. Left out, it is a study's `sample_rate`, or else 32,000, with a finding.
+        sr: The sample rate in hertz. Left out, a study needs `sample_rate`, and a direct call takes 32,000.
     """
 
     intensity_range: tuple[float, float] = (0.0, 1.0)
@@ -98,9 +97,9 @@ class WaveformTransform(Transform):
         self.sr, self._rate_given = DEFAULT_SAMPLE_RATE if sr is None else as_sample_rate(sr), sr is not None
 
     @property
-    def assumes_rate(self) -> bool:
-        """It depends on the sample rate, and was told none."""
-        return self.uses_rate and not self._rate_given and self.sr == DEFAULT_SAMPLE_RATE
+    def has_rate(self) -> bool:
+        """Whether it was told the sample rate."""
+        return self._rate_given or self.sr != DEFAULT_SAMPLE_RATE
 
     def forward(  # type: ignore[override]
         self, x: Any, *given: Any, intensity: Any = 1.0, sr: int | None = None, key: Tensor | None = None
@@ -128,14 +127,7 @@ class WaveformTransform(Transform):
         return super().forward(x, intensity, key=key)
 
     def at_intensity(self, intensity: float) -> Callable[..., Any]:
-        """Fix the intensity.
-
-        Args:
-            intensity: From 0 to 1.
-
-        Returns:
-            A function `(signal, sr)` of one clip.
-        """
+        """A function `(signal, sr)` of one clip, at this `intensity`."""
         return lambda signal, sr=None: self(signal, sr=sr, intensity=intensity)
 
     def check_input(self, x: Tensor) -> None:
@@ -155,8 +147,10 @@ def takes_sound(transform: Transform) -> bool:
     return bool(sound_parts([transform]))
 
 
-def rate_findings(transforms: Iterable[nn.Module]) -> list[Finding]:
-    if not (names := dict.fromkeys(part.name for part in sound_parts(transforms) if part.assumes_rate)):
-        return []
-    evidence = f"No sample rate was given, so {', '.join(names)} took the sound to be at {DEFAULT_SAMPLE_RATE:,} Hz."
-    return [Finding("assumed-sample-rate", evidence, "Pass sample_rate=, or build the transforms with sr=.")]
+def check_rates(transforms: Iterable[nn.Module]) -> None:
+    """A study assumes no sample rate."""
+    if unrated := [part.name for part in sound_parts(transforms) if part.uses_rate and not part.has_rate]:
+        raise InputError(
+            f"{unrated[0]} depends on the sample rate, and none is assumed. Pass sample_rate= where the study takes "
+            "it, or build the transform with sr=."
+        )

@@ -14,15 +14,7 @@ def decision(output: Tensor) -> Tensor:
 
 
 def flip(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """Whether the predicted class changed.
-
-    Args:
-        reference: The outputs `[B, ...]` on the clean samples.
-        perturbed: The outputs on the perturbed samples, in the same shape.
-
-    Returns:
-        `[B]`: 1 where it did, else 0.
-    """
+    """1 where the predicted class changed, else 0."""
     return (decision(reference) != decision(perturbed)).float()
 
 
@@ -31,68 +23,25 @@ def _norm(reference: Tensor, perturbed: Tensor, order: float) -> Tensor:
 
 
 def l1(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """The L1 distance between outputs.
-
-    Args:
-        reference: The outputs `[B, ...]` on the clean samples.
-        perturbed: The outputs on the perturbed samples, in the same shape.
-
-    Returns:
-        `[B]`, in the outputs' units.
-    """
     return _norm(reference, perturbed, 1)
 
 
 def l2(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """The Euclidean distance between outputs.
-
-    Args:
-        reference: The outputs `[B, ...]` on the clean samples.
-        perturbed: The outputs on the perturbed samples, in the same shape.
-
-    Returns:
-        `[B]`, in the outputs' units.
-    """
     return _norm(reference, perturbed, 2)
 
 
 def linf(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """The largest change in any output.
-
-    Args:
-        reference: The outputs `[B, ...]` on the clean samples.
-        perturbed: The outputs on the perturbed samples, in the same shape.
-
-    Returns:
-        `[B]`, in the outputs' units.
-    """
     return _norm(reference, perturbed, torch.inf)
 
 
 def cosine(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """1 minus the cosine of the angle, as half the squared chord: that is exactly 0 for equal outputs.
-
-    Args:
-        reference: The outputs `[B, ...]` on the clean samples.
-        perturbed: The outputs on the perturbed samples, in the same shape.
-
-    Returns:
-        `[B]`, from 0 to 2.
-    """
+    """1 minus the cosine of the angle, as half the squared chord: that is exactly 0 for equal outputs."""
     first, second = (torch.nn.functional.normalize(side.reshape(len(side), -1)) for side in (reference, perturbed))
     return (first - second).square().sum(1) / 2
 
 
 def kl(reference: Tensor, perturbed: Tensor) -> Tensor:
-    """The Kullback-Leibler divergence KL(reference || perturbed) between the softmax outputs.
-
-    Args:
-        reference: Logits `[B, classes]` on the clean samples.
-        perturbed: Logits on the perturbed samples.
-
-    Returns:
-        `[B]`, in nats.
-    """
+    """KL(reference || perturbed) between the softmaxes of logits, in nats."""
     log_p, log_q = reference.log_softmax(1), perturbed.log_softmax(1)
     possible = log_p > -torch.inf
     return (log_p.exp() * (torch.where(possible, log_p, 0) - torch.where(possible, log_q, 0))).sum(1)

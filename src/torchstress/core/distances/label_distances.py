@@ -22,51 +22,20 @@ class AnswerDistance:
     name = "flip"
 
     def canonical(self, answer: object) -> str:
-        """Put an answer in the form in which answers are compared.
-
-        Args:
-            answer: A class name, an index or a transcript.
-
-        Returns:
-            Text without outer white space or letter case.
-        """
+        """`answer` in the form in which answers are compared."""
         return str(answer).strip().casefold()
 
     def between(self, first: str, second: str) -> float:
-        """Measure two canonical answers that differ. A subclass writes this.
-
-        Args:
-            first: The answer on the clean sample.
-            second: The answer on the perturbed sample.
-
-        Returns:
-            Their distance; 1 by default.
-        """
+        """The distance of the clean answer `first` and the perturbed one `second`, which are canonical and differ."""
         return 1.0
 
     def distance(self, first: object, second: object) -> float:
-        """Measure two answers.
-
-        Args:
-            first: The answer on the clean sample.
-            second: The answer on the perturbed sample.
-
-        Returns:
-            0 if they are the same, else `between` them.
-        """
+        """From the clean answer `first` to the perturbed one `second`; 0 if they are the same."""
         first, second = self.canonical(first), self.canonical(second)
         return 0.0 if first == second else self.between(first, second)
 
     def __call__(self, reference: Tensor | Sequence[str], perturbed: Tensor | Sequence[str]) -> Tensor:
-        """Measure a batch of answers. This reads the values on the host.
-
-        Args:
-            reference: Scores `[B, classes]`, class indices or strings, for the clean samples.
-            perturbed: The same for the perturbed samples.
-
-        Returns:
-            The distances `[B]`.
-        """
+        """`[B]`, from `reference` to `perturbed`: scores `[B, classes]`, class indices or strings, read on the host."""
         sides = [decision(side).tolist() if isinstance(side, Tensor) else side for side in (reference, perturbed)]
         device = reference.device if isinstance(reference, Tensor) else None
         return torch.tensor([self.distance(*pair) for pair in zip(*sides, strict=True)], device=device)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchstress.core.errors import InputError, require
-from torchstress.loading.models.hubs import from_timm, from_torchvision
+from torchstress.loading.models.hubs import from_timm, from_torchvision, last_layer
 from torchstress.loading.models.loaded import LoadedModel
 from torchstress.loading.models.processors import with_processor
 from torchstress.loading.weights import StateDict, load_weights
@@ -56,8 +56,7 @@ def timm_encoder(name: str, state: StateDict | None) -> LoadedModel:
 def torchvision_encoder(name: str, state: StateDict | None) -> LoadedModel:
     """The classifier, up to its last linear layer."""
     loaded = from_torchvision(name, state)
-    layers = [path for path, module in loaded.model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    if not isinstance(loaded.model.get_submodule(layers[-1]), nn.Linear):
+    if not isinstance(loaded.model.get_submodule(head := last_layer(loaded.model) or ""), nn.Linear):
         raise InputError(f"torchvision:{name} ends in no linear layer. Wrap its features in a file.py:factory.")
-    loaded.model.set_submodule(layers[-1], nn.Identity())
+    loaded.model.set_submodule(head, nn.Identity())
     return loaded

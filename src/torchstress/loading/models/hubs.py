@@ -20,14 +20,14 @@ def _head_size(state: StateDict, head: str | None) -> dict[str, int]:
     return {"num_classes": sizes[0]} if sizes else {}
 
 
-def _last_layer(model: nn.Module) -> str | None:
+def last_layer(model: nn.Module) -> str | None:
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     return layers[-1] if layers else None
 
 
 def built_for(build: Callable[..., nn.Module], state: StateDict) -> nn.Module:
     model = build()
-    head = _last_layer(model)
+    head = last_layer(model)
     size = _head_size(state, head)
     if size and size != _head_size(model.state_dict(), head):
         model = build(**size)

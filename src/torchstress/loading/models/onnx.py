@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstress.core.errors import InputError, require
+from torchstress.core.outputs import USUAL_NAMES
 from torchstress.core.provenance import numerics
 
 _ONNX_TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
@@ -74,12 +75,12 @@ class OnnxModel(nn.Module):
         if len(inputs) != 1 or kind not in _ONNX_TYPES or not inputs[0].shape:
             takes = ", ".join(f"{one.name} ({one.type})" for one in inputs)
             raise InputError(f"{path} takes {takes or 'nothing'}. Export it with the images as its only input.")
-        if len(outputs) > 1 and "logits" not in outputs:
+        if not (usual := [name for name in USUAL_NAMES if name in outputs]) and len(outputs) > 1:
             raise InputError(f"{path} has the outputs {', '.join(outputs)}. Name the one to measure 'logits'.")
         shape = tuple(inputs[0].shape)
         self.is_channels_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
         self.shape = (shape[0], shape[3], *shape[1:3]) if self.is_channels_last else shape
-        self.kind, self.input, self.output = kind, inputs[0].name, "logits" if len(outputs) > 1 else outputs[0]
+        self.kind, self.input, self.output = kind, inputs[0].name, (usual or outputs)[0]
         self._run = opened.run
         digest = hashlib.sha256()
         for file in sorted(path.parent.iterdir()):  # large weights lie beside it, as NAME.onnx.data or NAME.onnx_data

@@ -39,14 +39,7 @@ class WithGradientsOf(nn.Module):
         self.training = False
 
     def forward(self, x: Tensor) -> Tensor:
-        """Call the copy, and the original too if a gradient is needed.
-
-        Args:
-            x: Inputs `[B, ...]`.
-
-        Returns:
-            The copy's outputs, with the original's gradient.
-        """
+        """The copy's outputs on `x`, with the original's gradient."""
         with torch.no_grad():
             value = _call(self.copy, x.detach().clone())
         if not (x.requires_grad and torch.is_grad_enabled()):

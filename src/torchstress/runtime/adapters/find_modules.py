@@ -17,19 +17,19 @@ _LIBRARIES = VERSIONED - {"torchstress"}  # our own wrappers hold users' network
 LONGEST_CONTAINER = 1024  # anything longer is data
 
 
-def networks(model: Any) -> list[nn.Module]:
+def networks(model: Any, walk: compat.Walk = compat.modules) -> list[nn.Module]:
     """`model` if it is a module, and the modules behind it if it is a function or holds functions."""
     if not isinstance(model, nn.Module):
         return [item for item in held(model) if isinstance(item, nn.Module)]
-    if not (functions := held_functions(model)):
+    if not (functions := held_functions(model, walk)):
         return [model]
     own = set(map(id, model.modules()))
     return [model, *(item for item in held(*functions) if isinstance(item, nn.Module) and id(item) not in own)]
 
 
-def held_functions(model: nn.Module) -> list[Any]:
+def held_functions(model: nn.Module, walk: compat.Walk = compat.modules) -> list[Any]:
     """What `model` can call that is not among its submodules."""
-    values = (value for module in compat.modules(model) for value in filter(callable, vars(module).values()))
+    values = (value for module in walk(model) for value in filter(callable, vars(module).values()))
     return [value for value in values if not isinstance(value, type)]
 
 

@@ -1,6 +1,5 @@
 """Checks a model once, however often an attack or a monitor is called on it, and again if it has become another."""
 
-import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +14,7 @@ from torchstress.runtime.checks.model import ModelChecks, unnoticed
 from torchstress.runtime.checks.repeatability import compared
 from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.checks.rows import MANY_ROWS, from_tensors
+from torchstress.runtime.device.memory import known as notes_on
 from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import uncompiled
 
@@ -48,9 +48,6 @@ class Checked:
         return new
 
 
-_MEMORY: dict[int, dict[Hashable, Checked]] = {}
-
-
 def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_fresh: bool = False) -> Checked:
     """`checks.behaviour`, unless this model has had them in this set-up.
 
@@ -67,7 +64,7 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_
     weights = _sketch([weight for weight in trained if weight.ndim > 1] or trained)
     now = weights + _sketch(buffers)
     # By a weight, since the wrapper or lambda around a network is often made anew for each call.
-    memory, key = _memory_of(parameters[0] if parameters else engine.model), _set_up(checks, engine, modules, x)
+    memory, key = notes_on(parameters[0] if parameters else engine.model).set_ups, _set_up(checks, engine, modules, x)
     known = memory.pop(key, None)
     if known is None or not _still_holds(known, engine, checks, weights, now, is_fresh):
         known = _checked(checks, engine, x, y, weights, now)
@@ -104,15 +101,6 @@ def _with_graph(engine: Engine, x: Tensor) -> Tensor:
             return engine(x[rows].clone().requires_grad_()).detach()
 
     return engine.map(len(x), compute, x.shape[1:].numel(), grad=True)
-
-
-def _memory_of(owner: object) -> dict[Hashable, Checked]:
-    if id(owner) not in _MEMORY:
-        try:
-            weakref.finalize(owner, _MEMORY.pop, id(owner), None)
-        except TypeError:  # it cannot be referred to weakly
-            return {}
-    return _MEMORY.setdefault(id(owner), {})
 
 
 def _sketch(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -104,6 +104,8 @@ class Known:
     """Rows per chunk after memory ran out, without and with gradients."""
     weight_hashes: dict[Any, str] = field(default_factory=dict)
     """The last SHA-256 of the weights, under their checksums."""
+    set_ups: dict[Any, Any] = field(default_factory=dict)
+    """What the model checks found, for each set-up in which they ran."""
 
 
 _KNOWN: dict[int, dict[Any, Known]] = {}
@@ -129,7 +131,7 @@ def is_large(weights: Iterable[Tensor]) -> bool:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(_count(weight) * weight.element_size() for weight in compat.parameters(model))
+    return sum(_count(weight) * weight.element_size() for weight in compat.parameters(compat.modules(model)))
 
 
 def _count(weight: Tensor) -> int:

@@ -94,17 +94,7 @@ class Corruption(ImageTransform):
         return 5 * intensity, "published severity"
 
     def perturb(self, x: Tensor, level: Tensor, key: Tensor, known: Known = None) -> Tensor:
-        """As `Transform.perturb`, without the work of levels that do not occur.
-
-        Args:
-            x: Images `[B, C, H, W]`.
-            level: Intensities `[B]` from 0 to 1.
-            key: Integer keys `[B]`.
-            known: All the values in `level`, where the host knows them.
-
-        Returns:
-            The perturbed images.
-        """
+        """As `Transform.perturb` of `x`, `level` and `key`, with work only for the levels that are `known` to occur."""
         if x.numel() == 0:
             return x
         severity = 5 * level

@@ -20,27 +20,11 @@ class StagedTransform(WaveformTransform):
     is_random = True
 
     def draw(self, key: Tensor, x: Tensor) -> Tensor:
-        """Make the transform's random draw.
-
-        Args:
-            key: Integer keys `[B]`.
-            x: Clips `[B, C, T]`, of which only the shape and dtype may be read.
-
-        Returns:
-            By default one number `[B, 1, 1]` in (-1, 1).
-        """
+        """The random draw from `key`: by default `[B, 1, 1]` in (-1, 1). Of `x` it reads only the shape and dtype."""
         return keys.uniform(key, (1, 1)).to(x.dtype) * 2 - 1
 
     def analyse(self, x: Tensor, drawn: Tensor) -> AtLevel:
-        """Do the work that does not depend on the intensity.
-
-        Args:
-            x: Clips `[B, C, T]`.
-            drawn: What `draw` returned.
-
-        Returns:
-            A function from intensities `[B, 1, 1]` to the transformed clips `[B, C, T]`.
-        """
+        """Do the work on the clips `x` `[B, C, T]` and what was `drawn` that does not depend on the intensity."""
         raise NotImplementedError
 
     def perturb(self, x: Tensor, level: Tensor, key: Tensor) -> Tensor:
