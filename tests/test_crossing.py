@@ -71,7 +71,6 @@ def case_of(kind, task):
     model = {"detection": detection.Rectangles(), "segmentation": nn.Conv2d(3, 3, 1)}.get(task) or Pooled(kind)
     if kind == "normalised":
         samples, options["normalized_with"] = [(image - 0.5) / 0.25 for image in samples], (0.5, 0.25)
-        model = ts.Normalized(model, [-2.0], [4.0]) if task == "detection" else model
     with torch.no_grad():
         y = [target(task, model(sample[None])[0], row) for row, sample in enumerate(samples)]
     y = y if task == "detection" or (kind, task) == ("mixed sizes", "segmentation") else torch.stack(y)
@@ -121,7 +120,14 @@ def probed(case):
     return arrays.get("clean_correct", ~arrays["flipped"][0, 0])
 
 
+def attacked(case):
+    attack = ts.attacks.build(case.attack) if isinstance(case.attack, str) else case.attack
+    return attack(case.model, *case.data, **case.options).clean_correct
+
+
 STUDIES = {
+    "attack": attacked,
+    "evaluate": lambda case: ts.evaluate(case.model, *case.data, attack=case.attack, **case.options).clean_correct,
     "sweep": lambda case: swept(case).arrays["clean_correct"],
     "robustness_curve": lambda case: (
         ts.robustness_curve(case.model, *case.data, eps=[0.01], attack=case.attack, **case.options).radius > 0
@@ -145,14 +151,7 @@ def refusals(study, kind, task):
     return [said for names, by, said in rows if {kind, task} & {*names.split(", ")} and f"`{study}`" in by]
 
 
-@pytest.mark.parametrize(
-    ("kind", "task"),
-    [
-        pytest.param(*pair, marks=() if pair[0] in (*IMAGES[:2], "an estimator") or pair[1] == TASKS[0] else slow)
-        for pair in PAIRS
-        for slow in [pytest.mark.slow]
-    ],
-)
+@pytest.mark.parametrize(("kind", "task"), PAIRS)
 def test_all_studies_agree_on_the_clean_verdicts_or_refuse_as_the_manual_says(kind, task):
     case, right = case_of(kind, task), [True] * N if task in ("predicted", "embedding") else RIGHT
     for name, study in STUDIES.items():

@@ -3,7 +3,6 @@
 import argparse
 
 from torchstress.cli import inputs, options, outputs
-from torchstress.core.errors import InputError
 from torchstress.loading.data.image_set import printable
 from torchstress.studies.diagnose.diagnose import diagnose
 
@@ -24,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.unlabelled:
-        raise InputError("A diagnosis needs labels. --unlabelled applies to sweep and compare.")
     name, loaded = inputs.load_one_model(args)
     result = diagnose(
         loaded.model,

@@ -55,13 +55,9 @@ class RobustnessCurve(Result):
         return share(self._robust(self.eps))
 
     def accuracy_at(self, eps: float) -> float:
-        """Read the curve. Between two of its radii this rests on a shorter search, and can be several points too high.
+        """The robust accuracy at `eps`, a radius in input units up to the curve's largest.
 
-        Args:
-            eps: A radius in input units, up to the curve's largest.
-
-        Returns:
-            The robust accuracy, from 0 to 1.
+        Between two of the curve's radii this rests on a shorter search, and can be several points too high.
         """
         return float(share(self._robust([checks.as_number(eps, "eps", 0, self.eps[-1])])))
 
