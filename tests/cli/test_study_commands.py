@@ -108,3 +108,22 @@ def test_transfer_reads_a_folder_once_for_models_alike(run, tmp_path):
 def test_what_cannot_give_a_number_is_refused(run, capsys, line, message):
     assert run(line) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "agreement"),
+    [
+        ("curve net.py:whole --eps 0.1 0.2", [1, 0.75, 0.5]),
+        ("worst-case net.py:whole --transforms blur --limits 0.1 --eps 0.2", 0.5),
+    ],
+)
+def test_without_labels_the_figure_is_agreement(run, line, agreement):
+    np.savez("bare.npz", x=np.load("grey.npz")["x"])
+    assert run(f"{line} --data bare.npz --unlabelled") == 0
+    assert torch.as_tensor(ts.load("result").accuracy).tolist() == agreement
+
+
+def test_a_diagnosis_needs_no_labels(run):
+    np.savez("bare.npz", x=np.load("grey.npz")["x"])
+    assert main(["diagnose", "net.py:whole", "--data", "bare.npz", "--unlabelled", "--out", "result"]) == 0
+    assert ts.load("result").checks["zero-gradients"] == "passed"
