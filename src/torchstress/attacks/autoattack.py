@@ -1,6 +1,5 @@
 """The real AutoAttack, behind the attack interface."""
 
-import gc
 import importlib
 import importlib.metadata
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,10 +12,11 @@ from torchstress.attacks import autoattack_hooks as hooks
 from torchstress.attacks.base import Attack
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.result import AttackResult
-from torchstress.core.errors import InputError, ResourceError
+from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
-from torchstress.runtime.engine import Engine, is_out_of_memory
+from torchstress.runtime.device import memory
+from torchstress.runtime.engine import Engine
 from torchstress.runtime.isolation import frozen
 from torchstress.tasks.base import Task
 from torchstress.tasks.classification import Classification, margin
@@ -42,10 +42,7 @@ class AutoAttack(Attack):
     Each attack runs on the samples that are still robust. Inputs must lie in [0, 1]. The verdicts depend on the batch
     size and the order of the samples. With fewer than 10 classes the targeted attacks get fewer targets, and a finding
     says so.
-
-    Args:
-        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
-        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
+    Its `eps` and options are those of `Attack`.
     """
 
     name = "autoattack-standard"
@@ -135,30 +132,20 @@ class AutoAttack(Attack):
     def _attack_fitting(self, engine: Engine, problem: Problem, eps: float) -> tuple[Tensor, Tensor, dict[str, Any]]:
         fits = engine.chunk_rows(problem.x.shape[1:].numel(), grad=True)
         batch = engine.batch_size or min(_BATCH, max(fits, 16))
-        while batch:
-            try:
-                return self._attack(engine, problem, eps, batch)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
+        while True:
+            with (attempt := memory.Attempt(slice(0, min(batch, len(problem))), engine.device)):
+                found = self._attack(engine, problem, eps, batch)
+            if attempt.has_fitted():
+                return found
             batch = min(batch, len(problem)) // 2
-            gc.collect()
-            torch.cuda.empty_cache()
-        raise ResourceError(f"AutoAttack on a single image does not fit in the memory of {engine.device}.")
 
     def _attack(
         self, engine: Engine, problem: Problem, eps: float, batch: int
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The library's examples, the rows that it takes for fooled, and what it says of the run."""
         library = importlib.import_module(_LIBRARY)
-        adversary = library.AutoAttack(
-            hooks.counted(engine),
-            norm=problem.threat.norm,
-            eps=eps,
-            seed=self.seed,
-            version="standard",
-            device=engine.device,
-        )
+        settings = {"norm": problem.threat.norm, "eps": eps, "seed": self.seed, "device": engine.device}
+        adversary = library.AutoAttack(hooks.counted(engine), version="standard", **settings)
         n_classes = problem.logits.shape[1]
         # The targeted DLR loss reads four logits and the plain one three.
         stand_ins = {"apgd-t": "apgd-t" if n_classes > 3 else "apgd-dlr" if n_classes == 3 else ""}

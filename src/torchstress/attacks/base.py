@@ -280,22 +280,15 @@ class Attack:
             eps, key, goal = eps[index], None if key is None else key[index], goal.take(index)
         goal = Goal.of(goal.target, goal.reject, y) if isinstance(goal.target, Tensor) else goal
         elements, (logits, examples) = x.shape[1:].numel() * task.footprint, data.known_outputs(places)
+        given: dict[str, Any] = {"x": x, "y": y, "eps": eps, "key": key, "logits": logits}
+        given = {name: values for name, values in given.items() if values is not None}
         unit = max(1, self.block_elements // elements)
 
         def attack(rows: slice) -> AttackResult:
-            part = self.run(
-                engine,
-                x[rows],
-                y[rows],
-                eps=eps[rows],
-                key=None if key is None else key[rows],
-                logits=None if logits is None else logits[rows],
-                task=task,
-                group=torch.arange(rows.start, rows.stop, device=engine.device) // unit if len(x) > unit else None,
-                threat=data.threat,
-                examples=examples,
-                goal=goal.take(rows),
-            )
+            own = {name: values if len(x) == rows.stop - rows.start else values[rows] for name, values in given.items()}
+            if len(x) > unit:
+                own["group"] = torch.arange(rows.start, rows.stop, device=engine.device) // unit
+            part = self.run(engine, **own, task=task, threat=data.threat, examples=examples, goal=goal.take(rows))
             return part if len(part.robust) == len(x) else joined([part], CPU)  # out of the next block's way
 
         return joined(in_blocks(engine, len(x), attack, self.rows_per_search(engine, elements), unit), x.device)
@@ -315,11 +308,8 @@ class Attack:
         return Goal.of(data.class_indices(target), data.class_indices(reject), torch.full((count,), -1))
 
     def _aims(self, eps: float, goal: Goal) -> dict[str, Any]:
-        return {
-            "eps": eps,
-            "target": "given" if isinstance(goal.target, Tensor) else goal.target,
-            "reject": goal.reject,
-        }
+        target = "given" if isinstance(goal.target, Tensor) else goal.target
+        return {"eps": eps, "target": target, "reject": goal.reject}
 
     def _doubts(self, data: Data, eps: float, x: Tensor) -> list[Finding]:
         """What the settings alone show, for samples like `x`."""
@@ -341,31 +331,18 @@ class Attack:
         examples: tuple[Tensor, Tensor] | None = None,
         goal: Goal = ANY_CLASS,
     ) -> AttackResult:
-        """Attack checked samples inside an open engine, without warning of the findings.
+        """Attack checked samples inside an open `engine`, without warning of the findings.
 
-        Args:
-            engine: An open `Engine`, which calls the model and counts its passes.
-            x: Inputs `[N, ...]`.
-            y: Targets `[N, ...]`.
-            eps: The radius in input units: a number, or one per sample `[N]`. By default the attack's own.
-            key: Integer keys `[N]` that decide the random draws. By default a hash of each sample.
-            start: Points `[N, ...]` to try first.
-            logits: The outputs at `x`, if they are known.
-            task: What the outputs mean. By default classification.
-            group: The number `[N]` of each sample's condition, where several conditions are attacked together.
-            threat: A threat model in place of the attack's own.
-            examples: Other samples and the outputs at them, which a query attack may start from.
-            goal: A target class or a reject class. By default any wrong class is a success.
-
-        Returns:
-            The re-checked examples and verdicts.
+        `x`, `y`, `eps`, `key`, `start`, `task`, `group` and `examples` are as in `Problem`, and `logits` the outputs at
+        `x` if they are known. `threat` replaces the attack's own, and `goal` names a target or a reject class.
         """
         threat, task = threat or self.threat, as_task(task)
         if threat.constraints is not None:
             raise InputError(
                 "Feature constraints are settled on the data by a study or by attack(model, x, y). Call one."
             )
-        self.check_threat(threat)
+        if threat is not self.threat:
+            self.check_threat(threat)
         self.check_task(task)
         before, stops_early = replace(engine.passes), self.early_stop and task.stops_early
         x, y = x.to(engine.device, working_dtype(x)), y.to(engine.device, copy=True)
@@ -374,11 +351,10 @@ class Attack:
         if (unit := threat.ball.unit(x) if threat.is_relative else None) is not None:
             radius, threat = radius * unit, threat.absolute
         threat.check_rows(x, radius)
-        only_reads = self.climbs_from_x
-        if not only_reads or isinstance(goal.target, str):
-            key = keys.fold(keys.content_key(x) if key is None else key.to(x.device), "attack", self.seed)
-        else:
+        if (only_reads := self.climbs_from_x) and not isinstance(goal.target, str):
             key = x.new_zeros(len(x), dtype=torch.long)
+        else:
+            key = keys.fold(keys.content_key(x) if key is None else key.to(x.device), "attack", self.seed)
         logits = engine.outputs(x, before_gradient=only_reads) if logits is None else logits
         task.check(logits, y, "before the attack")
         correct = task.correct(logits, y)

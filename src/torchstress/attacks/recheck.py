@@ -61,14 +61,11 @@ def _outputs_at(engine: Engine, task: Task, candidates: Tensor, scored: Scored |
     if len(scored.rows) == len(candidates) and torch.equal(candidates, scored.points):
         logits = scored.outputs
     else:
-        is_known = torch.zeros(len(candidates), dtype=torch.bool, device=candidates.device).index_fill_(
-            0, scored.rows, True
-        )
+        is_known = candidates.new_zeros(len(candidates), dtype=torch.bool).index_fill_(0, scored.rows, True)
         rows = (~is_known | (candidates != scored.points).flatten(1).any(1)).nonzero()[:, 0]
         logits = scored.outputs.new_empty(len(candidates), *scored.outputs.shape[1:])
-        logits.index_copy_(0, scored.rows, scored.outputs).index_copy_(
-            0, rows, checked_outputs(engine, task, candidates, rows)
-        )
+        logits.index_copy_(0, scored.rows, scored.outputs)
+        logits.index_copy_(0, rows, checked_outputs(engine, task, candidates, rows))
     checks.check_finite_output(task.usable(logits), "under attack")
     return logits
 

@@ -30,24 +30,9 @@ class NoAttack(Attack):
         return Search(problem.x)
 
 
-ATTACKS: dict[str, type[Attack]] = {
-    kind.name: kind
-    for kind in (
-        NoAttack,
-        FGSM,
-        PGD,
-        APGDCE,
-        AutoAttack,
-        Fast,
-        MinNorm,
-        HopSkipJump,
-        Boundary,
-        ZOO,
-        Greedy,
-        Corners,
-        Exact,
-    )
-}
+_WITH_GRADIENTS = (FGSM, PGD, APGDCE, AutoAttack, Fast, MinNorm)
+_WITHOUT = (HopSkipJump, Boundary, ZOO, Greedy, Corners, Exact)
+ATTACKS: dict[str, type[Attack]] = {kind.name: kind for kind in (NoAttack, *_WITH_GRADIENTS, *_WITHOUT)}
 
 
 def build(name: str, eps: Eps = None, *, norm: str | Norm | None = None, seed: int = 0, **options: Any) -> Attack:

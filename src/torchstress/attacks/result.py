@@ -247,17 +247,17 @@ class AttackResult(Result):
 def joined(parts: Sequence[AttackResult], device: torch.device) -> AttackResult:
     """The results for consecutive samples as one. It is the first of them, changed."""
     whole, arrays = parts[0], {}
+    if len(parts) == 1 and whole.arrays["robust"].device == device:
+        return whole
     for name in whole.arrays:
         pieces = [part.arrays[name].to(device) for part in parts]
         if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
             largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
             arrays[f"{name}_shape"] = torch.tensor([row.shape for piece in pieces for row in piece])
             pieces = [_padded(piece, largest) for piece in pieces]
-        arrays[name] = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-    whole.arrays = arrays
-    if len(parts) > 1:
-        whole.findings = distinct(finding for part in parts for finding in part.findings)
-        whole.metadata = AttackResult._summed([part.metadata for part in parts])
+        arrays[name] = torch.cat(pieces)
+    whole.arrays, whole.metadata = arrays, AttackResult._summed([part.metadata for part in parts])
+    whole.findings = distinct(finding for part in parts for finding in part.findings)
     return whole
 
 

@@ -87,14 +87,10 @@ def evaluate(
     attacks = [chosen] if threats is None else _under_each(chosen, threats)
     with torch.inference_mode(False):
         data = Setup(data.under(attacks[0])).for_model(model, run).data
-        goal, each = (
-            chosen._goal(data, len(data.samples), target, reject),
-            torch.empty(len(data.samples), dtype=torch.float64),
-        )
+        each = torch.empty(len(data.samples), dtype=torch.float64)
+        goal = chosen._goal(data, len(each), target, reject)
         radii = [per_row(own.eps if eps is None else eps, each, "eps") for own in attacks]
-        setups = [
-            Setup(data.under(own), own, [float(radius.max())]) for own, radius in zip(attacks, radii, strict=True)
-        ]
+        setups = [Setup(data.under(own), own, [float(radii[at].max())]) for at, own in enumerate(attacks)]
         if len(set(labels := [_label(setup) for setup in setups])) < len(labels):
             raise InputError(f"The threats are {', '.join(labels)}. Give each once.")
         with setups[0].study(name, run) as study:

@@ -47,6 +47,6 @@ def test_reports_the_margin_of_its_best_point_and_leaves_the_start_alone():
     engine, problem = case((3, 4, 7), "Linf", 2)
     start = stripes(problem)
     found = search_windows(engine, problem, start, 30, (0.1, 0.1))
-    torch.testing.assert_close(found.margin, margin(engine.model(found.best), problem.y))
-    assert torch.equal(found.solved, found.margin > 0)
+    torch.testing.assert_close(found["margin"], margin(engine.model(found["point"]), problem.y))
+    assert torch.equal(found["done"], found["margin"] > 0)
     assert torch.equal(start, stripes(problem))

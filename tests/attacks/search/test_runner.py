@@ -158,7 +158,8 @@ def test_queries_that_are_tried_ahead_end_where_those_in_turn_do(norm, eps):
             problem = Problem(x, y, radius, torch.arange(3), engine.outputs(x), threat=threat)
             start = PGD(eps, norm=norm, early_stop=False).run(engine, x, y).x_adv
             calls.sizes.clear()
-            found.append((vars(search_windows(engine, problem, start, 200, (0.1, 0.01))), list(calls.sizes)))
+            state = search_windows(engine, problem, start, 200, (0.1, 0.01))
+            found.append(([state[name] for name in ("point", "margin", "done")], list(calls.sizes)))
     (expected, in_turn), (out, ahead) = found
     torch.testing.assert_close(out, expected)
     assert len(ahead) < len(in_turn) / 2

@@ -14,12 +14,7 @@ class Boundary(QueryAttack):
 
     Each proposal takes a step around the clean sample, then one towards it. Half of a round's proposals take
     only the first step, which tunes its size; the others tune the second.
-
-    Args:
-        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
-        max_queries: How often the model may see each sample, the clean pass and the re-check included.
-        minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
+    It takes `max_queries` (by default 5,000) and `minimize`, as a `QueryAttack` does, and the options of `Attack`.
     """
 
     name = "boundary"

@@ -18,12 +18,7 @@ class HopSkipJump(QueryAttack):
     """HopSkipJump (Chen et al., 2020): walks along the decision boundary, estimating its normal from labels alone.
 
     Unlike the paper's, each line search asks for several points in one call, and estimates are pooled over rounds.
-
-    Args:
-        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
-        max_queries: How often the model may see each sample, the clean pass and the re-check included.
-        minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
+    It takes `max_queries` (by default 5,000) and `minimize`, as a `QueryAttack` does, and the options of `Attack`.
     """
 
     name = "hopskipjump"

@@ -64,8 +64,6 @@ class QueryAttack(Attack):
     takes_goals = True
     needs_start = True
     shard_size = 256
-    queries_per_row = 1
-    """What one call of the model costs. An estimator takes two where both its scores and its decision are asked for."""
 
     def __init__(self, eps: Eps = None, *, max_queries: int = 5000, minimize: bool = False, **options: Any) -> None:
         super().__init__(eps, **options)
@@ -83,9 +81,8 @@ class QueryAttack(Attack):
         raise NotImplementedError
 
     def search(self, engine: Engine, problem: Problem) -> Search:
-        cost = self.queries_per_row
-        if isinstance(engine.model, TableModel):
-            cost *= engine.model.queries_per_row(scores=self.needs == "scores")
+        model = engine.model
+        cost = model.queries_per_row(scores=self.needs == "scores") if isinstance(model, TableModel) else 1
         budget = (self.max_queries - 1) // cost - 1 - (problem.start is not None)
         elements, width = _CPU_ELEMENTS if problem.x.is_cpu else _GPU_ELEMENTS, problem.x.shape[1:].numel()
         # Few large rounds: a call to a tree ensemble costs as much as a thousand rows.

@@ -1,7 +1,5 @@
 """Random search on the model's scores, one window at a time, after Square (Andriushchenko et al., 2020)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -16,18 +14,9 @@ _WINDOWS = (0.4, 0.01)
 _DRAWS = 2**14
 
 
-@dataclass(frozen=True)
-class Squares:
-    """Per row: the first misclassified point, or else the point of highest margin."""
-
-    best: Tensor
-    margin: Tensor
-    solved: Tensor
-
-
 def square_search(engine: Engine, problem: Problem, queries: int) -> Tensor:
     """A candidate for each row, from at most `queries` forward passes of it and no gradient."""
-    return search_windows(engine, problem, stripes(problem), queries - 1, _WINDOWS).best
+    return search_windows(engine, problem, stripes(problem), queries - 1, _WINDOWS)["point"]
 
 
 def stripes(problem: Problem) -> Tensor:
@@ -100,16 +89,18 @@ class Windows(Method):
 
 def search_windows(
     engine: Engine, problem: Problem, start: Tensor, queries: int, fractions: tuple[float, float]
-) -> Squares:
-    """Score `start`, then try `queries` windows whose area shrinks geometrically between two `fractions` of a row."""
+) -> State:
+    """Score `start`, then try `queries` windows whose area shrinks geometrically between two `fractions` of a row.
+
+    The "point" is the first misclassified one, which makes the search "done", or else that of highest "margin".
+    """
     state = {
         "row": torch.arange(len(problem), device=start.device),
         "key": keys.fold(problem.key, "windows"),
         "point": start,
         "margin": problem.logits.new_full((len(problem),), -torch.inf),
     }
-    state = run(engine, Windows(problem, queries, fractions), state, queries + 1)
-    return Squares(state["point"], state["margin"], state["done"])
+    return run(engine, Windows(problem, queries, fractions), state, queries + 1)
 
 
 def _span(places: Tensor, length: Tensor, draw: Tensor) -> Tensor:

@@ -18,12 +18,7 @@ class ZOO(QueryAttack):
     """ZOO (Chen et al., 2017): coordinate descent on the score margin by finite differences, restarted when it stalls.
 
     A line search takes the place of the paper's Adam step, and a projection that of its distance penalty.
-
-    Args:
-        eps: The radius in input units, as a number or one per sample `[N]`; or a threat. See `Attack`.
-        max_queries: How often the model may see each sample, the clean pass and the re-check included.
-        minimize: Spend the whole budget on a smaller perturbation, and do not stop at the first success.
-        **options: Those of `Attack`, such as `norm`, `seed`, `bounds` and `batch_size`.
+    It takes `max_queries` (by default 5,000) and `minimize`, as a `QueryAttack` does, and the options of `Attack`.
     """
 
     name = "zoo"

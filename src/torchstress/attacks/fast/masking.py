@@ -86,8 +86,8 @@ def check_masking(queue: Queue, effort: float, name: str) -> list[MaskingCheck]:
         windows = plan.first_window_afresh if afresh else plan.first_window, plan.last_window
         found = search_windows(queue.engine, part, start, math.ceil(queries * effort), windows)
         # Where the windows found higher ground (by more than rounding), the gradient may be of use again.
-        better = ((found.margin > before * (1 - 1e-4)) | found.solved | afresh).nonzero()[:, 0]
-        queue.climb(rows[better], found.best[better], plan.steps_after_queries)
+        better = ((found["margin"] > before * (1 - 1e-4)) | found["done"] | afresh).nonzero()[:, 0]
+        queue.climb(rows[better], found["point"][better], plan.steps_after_queries)
         del part, start, found  # before the next search's are made
     masks = (left, checked, left & samples.fooled, clear_wins())
     counts = torch.stack([per_group(mask) for mask in masks], 1)[: int(group.max()) + 1].tolist()

@@ -64,10 +64,8 @@ class MinNorm(Attack):
         wide, found = replace(problem, eps=distance.nan_to_num(posinf=0) * 1.01), distance.isfinite()
         nearest, outputs = recheck(engine, wide, Search(nearest, claimed=found), lambda part: Search(part.x))
         found = ~problem.task.correct(outputs, problem.y)
-        distance, nearest = (
-            problem.threat.size(nearest - problem.x).where(found, torch.inf),
-            choose(found, nearest, problem.x),
-        )
+        distance = problem.threat.size(nearest - problem.x).where(found, torch.inf)
+        nearest = choose(found, nearest, problem.x)
         findings = []
         if missed := int((~found).sum()):
             evidence = (
