@@ -29,7 +29,7 @@ from torchstress.runtime.engine import Engine, Passes
 from torchstress.runtime.placement import CPU
 from torchstress.tabular.constraints import Constraints
 from torchstress.tasks.base import Task
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
 from torchstress.tasks.doubts import guessing_findings, output_findings
 from torchstress.tasks.goals import ANY_CLASS, Goal, SoftLabels
 from torchstress.tasks.registry import as_task
@@ -303,7 +303,7 @@ class Attack:
             return ANY_CLASS
         if not self.takes_goals:
             raise InputError(f"{self.name} takes no target or reject class. Use 'fast', 'pgd' or a query attack.")
-        if not isinstance(data.task, Classification) or isinstance(data.task, SoftLabels):
+        if not is_classifier(data.task) or isinstance(data.task, SoftLabels):
             raise InputError("A target or a reject class needs a classifier, and class indices as labels.")
         return Goal.of(data.class_indices(target), data.class_indices(reject), torch.full((count,), -1))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchstress.attacks.problem import Problem
 from torchstress.core.errors import InputError
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
 from torchstress.tasks.goals import Targeted
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -43,7 +43,7 @@ def objective_for(loss: str | Loss, problem: Problem) -> Callable[[Tensor, Tenso
     """`(outputs, row_indices) -> [B]`, to be raised."""
     is_targeted = isinstance(problem.task, Targeted)
     if isinstance(loss, str):
-        if loss != "ce" and not isinstance(problem.task, Classification):
+        if loss != "ce" and not is_classifier(problem.task):
             raise InputError(
                 f"The loss {loss!r} is for classifiers. Leave it out for the task's own, or give a function."
             )

@@ -24,7 +24,7 @@ from torchstress.runtime.shards import rows_that_fit
 from torchstress.tabular.adapter import OpenTable, threat_for
 from torchstress.tabular.encoding import encode
 from torchstress.tasks.base import Task
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_plain_classifier
 from torchstress.tasks.registry import as_task
 from torchstress.threats.norms import Norm
 from torchstress.threats.threat import Threat
@@ -105,7 +105,7 @@ class Data:
         self._x, self._y, self._models, self._normalized_with = x, y, list(models), normalized_with
         self._are_images, self._are_ids = any(map(takes_images, transforms)), dict[torch.dtype, bool]()
         self.is_unlabelled = _lacks_labels(x, y) and not self.task.compares_with_clean
-        if self.is_unlabelled and type(self.task) is not Classification:
+        if self.is_unlabelled and not is_plain_classifier(self.task):
             raise InputError(f"Agreement is measured for classification only. Give targets for {self.task.name}.")
         if self.task.compares_with_clean and y is not None:
             raise InputError(f"The task {self.task.name} compares with the clean outputs. Pass None for the labels.")

@@ -11,7 +11,7 @@ from torchstress.data.sound import Sound
 from torchstress.data.table import Tabular
 from torchstress.runtime.adapters.normalization import Statistics
 from torchstress.tasks.base import Task
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
 from torchstress.tasks.registry import as_task
 from torchstress.transforms.base import Transform
 from torchstress.transforms.sound.clips import is_list_of_clips
@@ -42,7 +42,7 @@ def as_data(
         )
     if table is None:
         table = is_foreign or hasattr(x, "iloc")
-    if table and isinstance(task, Classification):
+    if table and is_classifier(task):
         return Tabular(x, y, task=task, **given)
     return Data(x, y, task=task, **given)
 

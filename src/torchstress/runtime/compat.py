@@ -49,6 +49,11 @@ def write_mark(tensor: Tensor) -> object:
     return tensor._version, tensor.shape
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """`nn.parameter.is_lazy`, without its slow `isinstance` for the usual types."""
+    return type(tensor) not in (Tensor, nn.Parameter) and nn.parameter.is_lazy(tensor)
+
+
 def is_unbuilt(module: nn.Module) -> bool:
     """Whether it is a lazy module, which its first call turns into another for good."""
     return "_initialize_hook" in vars(module)

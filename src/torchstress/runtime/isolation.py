@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import filterfalse
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
@@ -73,7 +74,7 @@ def _put_back(tensor: Tensor, value: Tensor) -> None:
 
 
 def _is_restorable(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    return tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
+    return tensor is not None and not compat.is_lazy(tensor) and not tensor.is_inference()
 
 
 def _holds_tensor(value: object) -> bool:
@@ -148,8 +149,9 @@ def tensors_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
     """
     modules = [module for module in modules if not compat.is_unbuilt(module)]
     attributes = [(table, table.copy()) for table in map(vars, modules)]
-    buffers = [(table, dict(table.items())) for table in map(compat.own_buffers, modules)]
-    held: list[Any] = [table[name] for table, _ in attributes for name in table.keys() - compat.BOOKKEEPING]
+    buffers = [(table, dict(table.items()) if table else {}) for table in map(compat.own_buffers, modules)]
+    is_torchs = compat.BOOKKEEPING.__contains__
+    held: list[Any] = [table[name] for table, _ in attributes for name in filterfalse(is_torchs, table)]
     # By type, since `isinstance` is slow for tensors.
     kinds = set(filter(_may_hold_state, set(map(type, held))))
     held = [value for value in held if type(value) in kinds] if kinds else []

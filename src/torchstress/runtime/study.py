@@ -108,15 +108,9 @@ class Study:
             result = MyResult(merged.arrays, provenance=study.provenance())
         return study.finish(result)
 
-    Args:
-        name: The label of the progress bar.
-        options: The caller's options.
-        model: What is measured. It is part of every shard's key, so a job's settings leave it out.
-        engine: An engine that the study opens and closes itself; `model` may then be any object. By default the
-            driver makes one, which is open inside the `with` block.
-        data: Where the samples are, which is where a model runs that cannot be moved.
-        modules: Transforms and the like, which go to the device with the model.
-        check: The model checks. They run once, before the first shard, and their findings are raised at once.
+    The `model` is part of every shard's key, so a job's settings leave it out. It may be any object if the study
+    opens an `engine` of its own. One that cannot be moved runs where the `data` is. `modules`, such as transforms, go
+    to the device with it. `check` runs once, before the first shard, and its findings are raised at once.
     """
 
     def __init__(

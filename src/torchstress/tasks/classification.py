@@ -93,6 +93,17 @@ def is_classifier(task: Task) -> TypeGuard[Classification]:
     return isinstance(task, Classification)
 
 
+def is_plain_classifier(task: Task) -> bool:
+    """Whether the predicted class alone decides, so that a study may judge by predictions without asking the task."""
+    return type(task) is Classification
+
+
+def as_classifier(task: Task) -> Classification:
+    """For the searches of an attack that has refused all other tasks."""
+    assert is_classifier(task)
+    return task
+
+
 def _calibration_error(confidence: Tensor, correct: Tensor) -> float:
     """The gap between mean confidence and accuracy in bins of equal width, weighted by their samples."""
     bins = (confidence.double().nan_to_num() * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)

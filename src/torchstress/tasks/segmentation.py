@@ -12,6 +12,7 @@ from torch import Tensor
 from torchstress.core import checks
 from torchstress.core.errors import InputError
 from torchstress.tasks import maps
+from torchstress.tasks.base import Task
 
 _BAND_ELEMENTS = 2**21  # on a CPU, larger temporaries leave the cache and are paged in anew
 
@@ -117,6 +118,11 @@ class Segmentation(maps.MapTask):
             )
         if outputs.shape[1] == 1 and where == "on clean input" and bool(((outputs >= 0) & (outputs <= 1)).all()):
             raise InputError("The model's one channel lies in [0, 1], and is read as a logit. Remove the sigmoid.")
+
+
+def takes_any_layout(task: Task) -> bool:
+    """Whether it turns channels-last maps round by itself, in bands that stay in cache."""
+    return type(task) is Segmentation
 
 
 def is_labelled(y: Tensor, ignore: int) -> Tensor:

@@ -42,15 +42,9 @@ def get_all_perturbations() -> dict[str, Transform]:
 
 
 def build(name: str, sample_rate: int | None = None) -> Transform:
-    """A transform by its name, at its default scale.
+    """A new transform at its default scale, from a `name` such as "blur", "fog+noise" (a chain) or "cifar-c/snow".
 
-    Args:
-        name: Such as "blur". "fog+noise" is a chain. A common corruption goes by its preset and name:
-            "imagenet-c/fog", "cifar-c/snow" or "coco-c/zoom_blur".
-        sample_rate: In hertz, for a transform of sound such as "multipath_echo".
-
-    Returns:
-        A new transform.
+    A transform of sound, such as "multipath_echo", needs the `sample_rate` in hertz.
     """
     if "+" in name:
         return TransformChain(build(step.strip(), sample_rate) for step in name.split("+"))

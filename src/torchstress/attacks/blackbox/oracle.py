@@ -8,7 +8,7 @@ from torch import Tensor
 from torchstress.attacks.problem import Problem
 from torchstress.core import keys
 from torchstress.runtime.engine import Engine
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import as_classifier
 from torchstress.threats.features import MISSING
 from torchstress.threats.threat import STEP_SLACK
 
@@ -37,9 +37,8 @@ class Oracle:
 
     def __init__(self, engine: Engine, problem: Problem, budget: int, *, minimize: bool) -> None:
         self.engine, self.problem, self.budget, self.minimize = engine, problem, budget, minimize
-        assert isinstance(problem.task, Classification)
         x, threat = problem.x, problem.threat
-        self.norm, self._task = threat.ball, problem.task
+        self.norm, self._task = threat.ball, as_classifier(problem.task)
         self._free = threat.movable(x).flatten().nonzero()[:, 0]
         self.width = len(self._free)
         self._x, self._low, self._high = (self._movable(values) for values in (x, *threat.box(x)))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchstress.attacks.fast.schedule import FIRST_ROUND
 from torchstress.attacks.problem import Problem
 from torchstress.core.rows import choose
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import as_classifier
 
 _UNKNOWN = 0.1
 
@@ -19,9 +19,8 @@ class SampleState:
     """
 
     def __init__(self, problem: Problem, targets: int, rounds: int) -> None:
-        assert isinstance(problem.task, Classification)
         self.spare = len(problem)
-        self.clean = problem.task.margins(problem.logits, problem.y)
+        self.clean = as_classifier(problem.task).margins(problem.logits, problem.y)
         self._reached = _with_spare(self.clean)
         self._margin = self._reached.amax(1)
         self._points = _with_spare(problem.x)

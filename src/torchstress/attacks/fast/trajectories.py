@@ -11,7 +11,7 @@ from torchstress.attacks.fast.state import SampleState
 from torchstress.attacks.problem import Problem
 from torchstress.attacks.search.step import Method, State
 from torchstress.core.rows import along, choose
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import as_classifier
 
 _TINY = 1e-30
 _TO_THE_EDGE = 1e3
@@ -50,9 +50,8 @@ class Trajectories(Method):
     """Whole numbers up to this are exact in float32."""
 
     def __init__(self, problem: Problem, schedule: FastSchedule, patience: float) -> None:
-        assert isinstance(problem.task, Classification)
-        self.problem, self.task, self.threat, self.schedule = problem, problem.task, problem.threat, schedule
-        self.patience = patience
+        self.problem, self.task, self.threat = problem, as_classifier(problem.task), problem.threat
+        self.schedule, self.patience = schedule, patience
         self.samples = SampleState(problem, self.steps(schedule.targets), len(schedule.rounds))
         counts = (schedule.untargeted_steps, schedule.targeted_steps, *(stage.steps for stage in schedule.rounds))
         longest = max(self.steps(max(counts)), schedule.steps_after_queries) + 2

@@ -20,7 +20,7 @@ from torchstress.core.findings import Finding, distinct
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 from torchstress.tasks.base import Task
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
 from torchstress.tasks.doubts import output_findings
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.threat import Threat
@@ -81,7 +81,7 @@ def _search(
     correct = task.correct(logits, y)
     radius, best = torch.zeros_like(problem.eps).masked_fill(correct, torch.inf), x.clone()
     rows = correct.nonzero()[:, 0]
-    if len(rows) and attack.needs == "gradients" and isinstance(task, Classification):
+    if len(rows) and attack.needs == "gradients" and is_classifier(task):
         radius[rows], best[rows] = _descend(scorer, problem.take(rows))
         radius /= unit
     turn = torch.zeros_like(key)  # the rows that are attacked at one turn are one group, in whatever block

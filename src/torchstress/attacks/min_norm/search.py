@@ -15,7 +15,7 @@ from torchstress.attacks.search.runner import run
 from torchstress.attacks.search.step import Method, State, take
 from torchstress.core.rows import along, choose, scaled
 from torchstress.runtime.engine import Engine
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import as_classifier
 from torchstress.threats.threat import Threat
 
 _TINY = 1e-30
@@ -61,8 +61,7 @@ def schedule_for(norm: str) -> MinNormSchedule:
 
 class _Shrinking(Method):
     def __init__(self, problem: Problem, schedule: MinNormSchedule, steps: int) -> None:
-        assert isinstance(problem.task, Classification)
-        self.problem, self.task, self.schedule, self.steps = problem, problem.task, schedule, steps
+        self.problem, self.task, self.schedule, self.steps = problem, as_classifier(problem.task), schedule, steps
 
     def objective(self, state: State, outputs: Tensor) -> tuple[Tensor, ...]:
         margins = self.task.margins(outputs, self.problem.y[state["row"]])
@@ -150,8 +149,7 @@ def _best_targets(state: State, n: int, count: int) -> State:
 
 def _first_step(engine: Engine, problem: Problem, schedule: MinNormSchedule) -> State:
     """One search for each sample and each of its likeliest targets, at the point that a linear model suggests."""
-    task, threat = problem.task, problem.threat
-    assert isinstance(task, Classification)
+    task, threat = as_classifier(problem.task), problem.threat
     margins, targets = task.margins(problem.logits, problem.y).sort(dim=1, descending=True, stable=True)
     count = max(1, min(schedule.rounds[0][0], int(margins.isfinite().sum(1).min())))
     row = torch.arange(len(problem), device=targets.device).repeat_interleave(count)

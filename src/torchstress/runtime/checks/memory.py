@@ -107,7 +107,7 @@ def _sketch(tensors: Sequence[Tensor]) -> list[Tensor]:
     usable = [
         tensor
         for tensor in tensors
-        if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
+        if not compat.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided
     ]
     chosen = [usable[0], usable[len(usable) // 2], usable[-1]] if usable else []
     return [tensor.flatten()[:: tensor.numel() // _SKETCH + 1].float() for tensor in chosen]

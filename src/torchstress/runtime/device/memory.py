@@ -135,7 +135,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def _count(weight: Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(weight) else weight.numel()
+    return 0 if compat.is_lazy(weight) else weight.numel()
 
 
 def measure(forward: Callable[[Tensor], object], row: Tensor) -> Footprint | None:

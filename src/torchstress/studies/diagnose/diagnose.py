@@ -22,7 +22,7 @@ from torchstress.studies.diagnose import attack_checks
 from torchstress.studies.diagnose.result import Diagnosis
 from torchstress.studies.diagnose.subject import check_subject, make_subject
 from torchstress.studies.model_study import enter_search, with_run
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_plain_classifier
 from torchstress.threats.norms import Norm
 
 _GRADIENT_CODES = ("zero-gradients", "non-finite-gradients", "misleading-gradients")
@@ -85,7 +85,7 @@ def diagnose(
     queries, n_samples = checks.as_count(queries, "queries"), checks.as_count(n_samples, "n_samples")
     given = with_run(options, seed=seed, batch_size=batch_size, device=device)
     data, attack, eps, run = enter_search(model, x, y, given, attack=attack, eps=eps, norm=norm, bounds=bounds)
-    if type(data.task) is not Classification:
+    if not is_plain_classifier(data.task):
         raise InputError(f"diagnose takes classifiers, not the task {data.task.name}. Any study checks its model too.")
     settings: dict[str, Any] = {"device": device or "auto", "batch_size": run.batch_size, "seed": run.seed}
     with torch.inference_mode(False), private_rng(CPU, run.seed):

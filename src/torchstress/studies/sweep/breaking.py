@@ -14,7 +14,7 @@ from torchstress.runtime.study import Study
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, on_device
 from torchstress.studies.sweep.result import SweepResult
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_classifier
 from torchstress.transforms.base import Identity
 
 _MOST_SAMPLES = 128
@@ -28,7 +28,7 @@ def _n_measured(setup: Setup) -> int:
     if attack is None or attack.needs != "gradients" or setup.data.on_table or attack.norm not in _NORMS:
         return 0
     count = rows_that_fit(_MOST_SAMPLES, setup.samples.row_elements)
-    return count if setup.eps and isinstance(setup.task, Classification) else 0
+    return count if setup.eps and is_classifier(setup.task) else 0
 
 
 def breaking_passes(setup: Setup) -> float:

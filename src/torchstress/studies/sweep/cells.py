@@ -24,7 +24,7 @@ from torchstress.tasks.base import Task
 from torchstress.tasks.doubts import output_findings
 from torchstress.tasks.drawing import is_drawn, picture
 from torchstress.tasks.registry import CLASSIFICATION
-from torchstress.tasks.segmentation import Segmentation
+from torchstress.tasks.segmentation import takes_any_layout
 from torchstress.threats.threat import Threat
 from torchstress.transforms.base import Identity, Transform
 
@@ -74,8 +74,7 @@ def score_grid(
 
     def measure(rows: slice) -> tuple[Tensor, ...]:
         outputs = engine(grid.build(rows).contiguous(memory_format=engine.layout))
-        if type(task) is not Segmentation:  # which turns its large maps round in bands that stay in cache
-            outputs = outputs.contiguous()
+        outputs = outputs if takes_any_layout(task) else outputs.contiguous()
         targets = grid.targets(rows, y, task)
         task.check_shape(outputs, targets)
         if rows.start < len(y):

@@ -25,7 +25,7 @@ from torchstress.runtime.study import Options, Study
 from torchstress.studies.model_replay import replay_model
 from torchstress.studies.model_study import Setup, StudyOptions, enter, on_device
 from torchstress.studies.transfer.result import TransferResult, masking_findings
-from torchstress.tasks.classification import Classification
+from torchstress.tasks.classification import is_plain_classifier
 from torchstress.tasks.doubts import accuracy_findings
 from torchstress.tasks.registry import CLASSIFICATION
 from torchstress.threats.norms import Norm
@@ -67,7 +67,7 @@ def transfer(
     given: dict[str, Any] = {"early_stop": False} if attack in ("pgd", "fgsm") else {}
     given |= {"attack": attack, "norm": norm, "has_eps": eps is not None, "table": False}
     data, chosen, run = enter(models.values(), x, y, options, **given)
-    if type(data.task) is not Classification or data.is_unlabelled:
+    if not is_plain_classifier(data.task) or data.is_unlabelled:
         raise InputError("transfer takes classifiers, and labels that hold for all of them. Use evaluate on each.")
     if chosen is None or chosen.early_stop:
         what = "There is no attack" if chosen is None else f"{chosen.name} stops just over the source's boundary"

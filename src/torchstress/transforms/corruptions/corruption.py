@@ -140,15 +140,9 @@ class Corruption(ImageTransform):
 def get_corruptions(
     preset: str = "imagenet", *, held_out: bool = False, frost_dir: str | os.PathLike[str] | None = None
 ) -> dict[str, Corruption]:
-    """The standard 15 corruptions, under names such as "imagenet-c/fog".
+    """The standard 15 corruptions of a `preset`, in the paper's order, under names such as "imagenet-c/fog".
 
-    Args:
-        preset: "imagenet", "cifar" or "coco".
-        held_out: Add the four that the paper holds out for validation.
-        frost_dir: As in `Corruption`.
-
-    Returns:
-        The corruptions by name, in the paper's order.
+    `held_out` adds the four that the paper holds out for validation. `frost_dir` is as in `Corruption`.
     """
     names = STANDARD + HELD_OUT if held_out else STANDARD
     return {full_name(name, preset): Corruption(name, preset, frost_dir=frost_dir) for name in names}
