@@ -248,7 +248,8 @@ class Attack:
             attack, data = self.for_data(data), data.for_model(model, batch_size=self.batch_size, seed=self.seed)
             batches, checked = data.batches(), Checked([])
             first, count = batches[0], sum(len(batch.x) for batch in batches)
-            radius = per_row(self.eps if eps is None else eps, first.x.new_empty(count), "eps")
+            each = first.x if len(batches) == 1 else first.x.new_empty(count)
+            radius = per_row(self.eps if eps is None else eps, each, "eps")
             goal, largest = self._goal(data, count, target, reject), max(radius.tolist())
             with data.engine(default_device=first.x.device, batch_size=self.batch_size, seed=self.seed) as engine:
                 if self.needs == "gradients":  # a query attack has no queries to spare, and re-checks its own successes

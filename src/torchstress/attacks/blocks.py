@@ -113,7 +113,8 @@ def blocks_of(engine: Engine, n_rows: int, size: int, unit: int = 1) -> Iterator
                 rows = slice(start, end if end == span.stop or end - end % unit <= start else end - end % unit)
                 block, limits = _Block(rows, votes()), dict(engine.chunk_limits)
                 is_cut = rows.start % unit or (rows.stop % unit and rows.stop < n_rows)
-                yield _running(block if is_cut else None, attempt := memory.Attempt(rows, engine.device))
+                attempt = memory.Attempt(rows, engine.device)
+                yield _running(block if is_cut else None, attempt) if is_cut or _RUNNING.get() else attempt
                 if attempt.has_fitted():
                     done[start], start = block, rows.stop
                     continue

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from torchstress.attacks.problem import Problem
+from torchstress.attacks.search.step import Rows, rows_of
 from torchstress.core.errors import InputError
 from torchstress.tasks.classification import is_classifier
 from torchstress.tasks.goals import Targeted
@@ -13,15 +14,15 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """`(outputs, targets) -> [B]`."""
 
 
-def _own(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
-    return problem.task.loss(outputs, problem.y.index_select(0, rows))
+def _own(problem: Problem, outputs: Tensor, rows: Rows) -> Tensor:
+    return problem.task.loss(outputs, rows_of(problem.y, rows))
 
 
-def _margin(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
+def _margin(problem: Problem, outputs: Tensor, rows: Rows) -> Tensor:
     return problem.task.closeness(outputs, problem.y[rows])
 
 
-def _dlr(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
+def _dlr(problem: Problem, outputs: Tensor, rows: Rows) -> Tensor:
     """The difference of logits ratio (Croce and Hein, 2020)."""
     ranks = 4 if isinstance(problem.task, Targeted) else 3
     if outputs.shape[1] < ranks:
@@ -30,7 +31,7 @@ def _dlr(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
     return _margin(problem, outputs, rows) / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
 
 
-def _kl(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
+def _kl(problem: Problem, outputs: Tensor, rows: Rows) -> Tensor:
     """From the clean output, as in TRADES (Zhang et al., 2019)."""
     clean = problem.logits[rows].log_softmax(1)
     return (clean.exp() * (clean - outputs.log_softmax(1)).masked_fill(clean.isinf(), 0)).sum(1)
@@ -39,8 +40,8 @@ def _kl(problem: Problem, outputs: Tensor, rows: Tensor) -> Tensor:
 LOSSES = {"ce": _own, "margin": _margin, "dlr": _dlr, "kl": _kl}
 
 
-def objective_for(loss: str | Loss, problem: Problem) -> Callable[[Tensor, Tensor], Tensor]:
-    """`(outputs, row_indices) -> [B]`, to be raised."""
+def objective_for(loss: str | Loss, problem: Problem) -> Callable[[Tensor, Rows], Tensor]:
+    """`(outputs, rows) -> [B]`, to be raised."""
     is_targeted = isinstance(problem.task, Targeted)
     if isinstance(loss, str):
         if loss != "ce" and not is_classifier(problem.task):
@@ -51,7 +52,7 @@ def objective_for(loss: str | Loss, problem: Problem) -> Callable[[Tensor, Tenso
             raise InputError("The loss 'kl' leads away from the clean output, to no target. Use 'ce' or 'margin'.")
         return lambda outputs, rows: LOSSES[loss](problem, outputs, rows)
 
-    def checked(outputs: Tensor, rows: Tensor) -> Tensor:
+    def checked(outputs: Tensor, rows: Rows) -> Tensor:
         value = loss(outputs, problem.y[rows])
         if not isinstance(value, Tensor) or value.shape != (len(outputs),):
             shape = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -11,6 +11,7 @@ from torchstress.attacks.integer_pgd import search_with_whole_features
 from torchstress.attacks.losses import LOSSES, Loss, objective_for
 from torchstress.attacks.problem import Problem, Search
 from torchstress.attacks.search.ascent import Ascent, ascend, last_point
+from torchstress.attacks.search.step import Rows, rows_of
 from torchstress.core import checks, keys
 from torchstress.core.describing import describe
 from torchstress.core.errors import InputError, unknown
@@ -115,8 +116,8 @@ class PGD(Attack):
         def attempt(part: Problem, restart: int) -> Ascent:
             loss, x, eps = objective_for(self.loss, part), part.x, part.eps
 
-            def objective(outputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-                solved = ~part.task.correct(outputs, part.y.index_select(0, rows)) if early_stop else None
+            def objective(outputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
+                solved = ~part.task.correct(outputs, rows_of(part.y, rows)) if early_stop else None
                 return loss(outputs, rows), solved
 
             key = keys.fold(part.key, "restart", restart) if restart else part.key

@@ -100,7 +100,7 @@ def _allowed(problem: Problem, found: Search) -> Tensor:
 def _push(engine: Engine, problem: Problem, start: Tensor) -> Tensor:
     """A few small steps further over the boundary."""
 
-    def objective(outputs: Tensor, rows: Tensor) -> tuple[Tensor, None]:
+    def objective(outputs: Tensor, rows: Tensor | slice) -> tuple[Tensor, None]:
         return problem.task.closeness(outputs, problem.y[rows]), None
 
     return ascend(

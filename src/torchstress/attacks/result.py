@@ -278,5 +278,5 @@ def gathered(parts: Sequence[AttackResult], batches: Sequence[Batch], data: Data
         order = torch.tensor([place for batch in batches for place in batch.places or ()]).argsort()
         whole.arrays = {name: values[order] for name, values in whole.arrays.items()}
     whole.table, whole.metadata = table, whole.metadata | {"task": data.task.name, **data.metadata()}
-    whole._unhashed = [Batch(None, batch.x.clone(), batch.y.clone()) for batch in batches]
+    whole._unhashed = [Batch(None, batch.x.clone(), batch.y) for batch in batches]
     return whole

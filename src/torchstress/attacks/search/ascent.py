@@ -8,15 +8,15 @@ from torch import Tensor
 
 from torchstress.attacks.problem import Problem, Scored
 from torchstress.attacks.search.runner import run
-from torchstress.attacks.search.step import Method, State
+from torchstress.attacks.search.step import EVERY, Method, Rows, State
 from torchstress.core.checks import extremes
 from torchstress.core.findings import Finding
 from torchstress.core.rows import along, choose
 from torchstress.runtime.engine import Engine
 from torchstress.threats.threat import Threat
 
-Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
-"""`(outputs, row_indices) -> (value, solved)`. `solved` is None where no row is ever finished early."""
+Objective = Callable[[Tensor, Rows], tuple[Tensor, Tensor | None]]
+"""`(outputs, rows) -> (value, solved)`. `solved` is None where no row is ever finished early."""
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,25 @@ class _ProjectedAscent(Method):
     eps: Tensor
     threat: Threat
     score: Objective
-    sizes: Tensor
+    sizes: Tensor | float
+    """Of each step, or of all."""
     unit: Tensor
     momentum: float
     early_stop: bool
 
     def objective(self, state: State, outputs: Tensor) -> tuple[Tensor, ...]:
-        value, solved = self.score(outputs, state["row"])
+        value, solved = self.score(outputs, EVERY if state["row"] is self.rows else state["row"])
         return (value,) if solved is None else (value, solved)
 
     def update(self, state: State, gradient: Tensor | None, scores: tuple[Tensor, ...]) -> State:
         assert gradient is not None
         value, top, point = scores[0], state["top"], state["point"]
         done = scores[1] if self.early_stop else state["done"]
-        best = point if state["best"] is point else choose(_beats(value, top) | done, point, state["best"])
-        changes = {"best": best, "top": top.maximum(value.to(top.dtype))}
+        value, largest = value.to(top.dtype), gradient.abs().amax(tuple(range(1, gradient.ndim)))
+        changes = {"best": point, "top": value, "largest": largest, "done": done}
+        if state["best"] is not point:  # as it is at the first step
+            changes["best"] = choose(_beats(scores[0], top) | done, point, state["best"])
+            changes |= {"top": top.maximum(value), "largest": state["largest"].maximum(largest)}
         x, eps, unit = self.x, self.eps, self.unit
         if self.early_stop and state["row"] is not self.rows:
             x, eps = x.index_select(0, state["row"]), eps.index_select(0, state["row"])
@@ -93,12 +97,8 @@ class _ProjectedAscent(Method):
         if self.momentum:
             changes["velocity"] = torch.lerp(direction, state["velocity"], self.momentum)
             direction, _ = self.threat.stride(changes["velocity"], unit)
-        size = along(self.sizes.index_select(0, state["step"]) * unit, x)
-        return changes | {
-            "point": self.threat.project(x, torch.addcmul(point, direction, size), eps),
-            "largest": state["largest"].maximum(gradient.abs().amax(tuple(range(1, gradient.ndim)))),
-            "done": done,
-        }
+        size = self.sizes.index_select(0, state["step"]) if isinstance(self.sizes, Tensor) else self.sizes
+        return changes | {"point": self.threat.project(x, torch.addcmul(point, direction, along(size * unit, x)), eps)}
 
 
 def _beats(value: Tensor, top: Tensor) -> Tensor:
@@ -123,10 +123,9 @@ def ascend(
 
     With `early_stop`, a row ends at the first point that `objective` calls solved.
     """
-    # Filled in on the device, since a copy from the host would wait for it. Padding may be past its last step.
-    if len(set(step_sizes)) == 1:
-        sizes = x.new_full((len(step_sizes) + 1,), step_sizes[0])
-    else:
+    sizes: Tensor | float = step_sizes[0]
+    if len(set(step_sizes)) > 1:
+        # Filled in on the device, since a copy from the host would wait for it. Padding may be past its last step.
         sizes = torch.stack([x.new_full((), size) for size in (*step_sizes, 0)])
     state = {
         "row": torch.arange(len(x), device=x.device),
@@ -153,8 +152,8 @@ def _score_last_points(engine: Engine, method: _ProjectedAscent, state: State, s
         return None
 
     def score(chunk: slice) -> tuple[Tensor, ...]:
-        own = rows[chunk]
-        value, solved = method.score(outputs := engine(point[chunk if is_whole else own]), own)
+        own = EVERY if is_whole and chunk.stop - chunk.start == len(rows) else rows[chunk]
+        value, solved = method.score(outputs := engine(point[chunk] if is_whole else point[own]), own)
         return value.to(top.dtype), done[chunk] if solved is None else solved, *[outputs] * engine.is_repeatable
 
     value, solved, *outputs = engine.map(len(rows), score, point.shape[1:].numel())

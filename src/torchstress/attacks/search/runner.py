@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchstress.attacks.search.batching import Burst, Counts, Planner, batching_for
+from torchstress.attacks.search.batching import LARGEST_BATCH, Burst, Counts, Planner, batching_for
 from torchstress.attacks.search.step import Method, State, step, take
 from torchstress.runtime.engine import Engine
 
@@ -133,9 +133,10 @@ def run(
 
 
 def _are_one_batch(engine: Engine, method: Method, device: torch.device, count: int, row_elements: int) -> bool:
-    planner = _planner(engine, device, row_elements)
-    fills_slots = planner.batching.fixed and method.looks_ahead
-    return not fills_slots and planner.size(count, engine.chunk_rows(row_elements, grad=True)) == count
+    chunk_rows = engine.chunk_rows(row_elements, grad=True)
+    if not batching_for(device).fixed:
+        return count <= min(chunk_rows, LARGEST_BATCH)
+    return not method.looks_ahead and _planner(engine, device, row_elements).size(count, chunk_rows) == count
 
 
 def first_true(mask: Tensor, count: int) -> Tensor:

@@ -6,6 +6,9 @@ from torchstress.runtime.engine import Engine
 
 State = dict[str, Tensor]
 """Tensors whose first axis is the search. "step" counts the steps that each has taken, and "left" those to come."""
+Rows = Tensor | slice
+"""The indices of some samples, or `EVERY`."""
+EVERY = slice(None)
 
 
 class Method:
@@ -64,7 +67,10 @@ def step(engine: Engine, method: Method, state: State, *, gradients: bool = True
     return {"step": state["step"] + 1, **changes}
 
 
-def take(state: State, rows: Tensor | slice) -> State:
-    if isinstance(rows, slice):
-        return {name: values[rows] for name, values in state.items()}
-    return {name: values.index_select(0, rows) for name, values in state.items()}
+def rows_of(values: Tensor, rows: Rows) -> Tensor:
+    """`values[rows]`, in a fraction of the time."""
+    return values.index_select(0, rows) if isinstance(rows, Tensor) else values if rows is EVERY else values[rows]
+
+
+def take(state: State, rows: Rows) -> State:
+    return {name: rows_of(values, rows) for name, values in state.items()}

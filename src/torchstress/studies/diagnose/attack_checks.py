@@ -82,7 +82,7 @@ class Contest:
     def _climb(self, todo: Problem, start: Tensor, steps: int, target: Tensor | None = None) -> Tensor:
         """Momentum ascent with a step that falls from eps to nothing, so that it suits any model and norm."""
 
-        def objective(logits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        def objective(logits: Tensor, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
             y = todo.y[rows]
             broken = margin(logits, y) > self.subject.noise
             if target is None:
