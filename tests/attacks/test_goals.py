@@ -117,9 +117,14 @@ def test_a_result_is_saved_and_reported(tmp_path):
     assert "Targeted success rate" in out.report(tmp_path / "attack.html").read_text()
 
 
-def test_the_stored_format_opens():
+def test_the_stored_format_opens_and_serves_as_a_baseline():
     stored = ts.load(Path(__file__).parents[1] / "formats" / "v1" / "attacks.attack.safetensors")
     assert (stored.robust.tolist(), stored.rows()[0]["targeted_success_rate"]) == ([False, True], 0.5)
+    x = torch.nn.functional.one_hot(stored.label, stored.logits.shape[1]).float()
+    new = ts.attacks.Fast(0.1)(lambda rows: 2 * rows - 1.5, x, stored.label, target=stored.target)
+    with pytest.warns(ts.TorchstressWarning, match="unverified-samples"):
+        comparison = ts.compare({"old": stored, "new": new})
+    assert comparison.arrays["correct"][:, 1].tolist() == [[False, True], [True, True]]
 
 
 def test_the_report_of_an_attack_on_a_constant_model_opens_with_that():

@@ -2,6 +2,7 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,7 +100,8 @@ def test_samples_of_unequal_size_come_back_in_their_order(tmp_path):
         return torch.stack([0.5 - x.mean((1, 2, 3)), x.mean((1, 2, 3)) - 0.5], 1)
 
     out = ts.attacks.FGSM(torch.tensor([0.1, 0.1, 0.01, 0.5]))(brightness, images, "predicted")
-    for found in (out, ts.load(out.save(tmp_path))):
+    stored = Path(__file__).parents[1] / "formats" / "sizes" / "attacks.attack.safetensors"
+    for found in (out, ts.load(out.save(tmp_path)), ts.load(stored)):
         assert found.robust.tolist() == [False, True, True, False]
         assert [image.shape for image in found.x_adv] == [image.shape for image in images]
         assert [float(image.mean()) for image in found.x_adv] == pytest.approx([0.55, 0.4, 0.54, 0.4])

@@ -95,6 +95,11 @@ class AttackResult(Result):
     """False only for standard AutoAttack, and for `exact` where it decided every sample."""
     _unhashed: Sequence[Batch] = ()
 
+    def __init__(self, *arrays: Any, **stored: Any) -> None:
+        super().__init__(*arrays, **stored)
+        if "task" in self._provenance and "task" not in self.metadata:  # early files name it where studies describe it
+            self.metadata["task"] = self._provenance.pop("task")
+
     @staticmethod
     def _summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The metadata of a whole run, from that of its parts."""
@@ -195,8 +200,8 @@ class AttackResult(Result):
     def conditions_measured(self) -> list[Condition]:
         record = self.provenance
         name, settings = attack_condition(*self._attack(), record.get("attack"))
-        aims = {aim: record.get(aim) for aim in ("target", "reject")}
-        return [Condition(self.clean_correct.cpu()), Condition(self.robust.cpu(), name, settings | aims)]
+        name += "".join(f", {aim} {record[aim]}" for aim in ("target", "reject") if record.get(aim) is not None)
+        return [Condition(self.clean_correct.cpu()), Condition(self.robust.cpu(), name, settings)]
 
     def _attack(self) -> tuple[str, str, float]:
         """Its name, norm and largest eps. The result of `Attack.run` has no record of them."""
