@@ -161,8 +161,8 @@ def _ask(beliefs: _Beliefs, rows: Tensor, moves: Tensor, radius: Tensor) -> Answ
     return oracle.ask(rows, torch.cat([moves, *line], 1))
 
 
-def _radius(oracle: Oracle, wish: Tensor) -> Tensor:
-    return wish.floor().clamp(1, oracle.width) if oracle.norm.order == 0 else wish
+def _radius(oracle: Oracle, wanted: Tensor) -> Tensor:
+    return wanted.floor().clamp(1, oracle.width) if oracle.norm.order == 0 else wanted
 
 
 def _climb(oracle: Oracle, count: int, levels: Sequence[float]) -> None:
@@ -251,8 +251,8 @@ def _mix_draws(beliefs: _Beliefs, rows: Tensor, boldness: Tensor, count: int, tu
     found, marks = distance.isfinite(), distance.new_tensor([0.3, 0.6, 0.8, 0.93])
     # Up to 0, boldness is the log of the share of features drawn anew; past it, the radius shrinks.
     share = torch.where(found, boldness.clamp_max(0).exp(), 1.0)
-    wish = distance * 1.15 * (-boldness.clamp_min(0) / 2).exp()
-    radius = _radius(oracle, wish.where(found, oracle.problem.eps[rows] * 3 ** (turn % 12)))
+    wanted = distance * 1.15 * (-boldness.clamp_min(0) / 2).exp()
+    radius = _radius(oracle, wanted.where(found, oracle.problem.eps[rows] * 3 ** (turn % 12)))
     choices, moves = beliefs.draw(rows, radius, count, turn)
     drawn = oracle.draw(rows, (count, oracle.width), "mix", turn) < share[:, None, None]
     answers = _ask(beliefs, rows, moves.where(drawn, oracle.retract(best, radius[:, None])), radius)
