@@ -70,9 +70,7 @@ def folder(page, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("folder")
 @pytest.mark.parametrize("page", [page for page in TEXTS if any(commands(page))])
-def test_the_commands_run(page, request):
-    if page == "tasks":
-        request.applymarker(pytest.mark.xfail(reason="a multi-label manifest is taken for unlabelled", strict=True))
+def test_the_commands_run(page):
     for words, is_marked in commands(page):
         if (argv := arguments(words)) and is_marked:
             cli._parser(argv[0]).parse_args(argv[1 : argv.index(">") if ">" in argv else None])

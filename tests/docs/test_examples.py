@@ -1,4 +1,4 @@
-"""The Python blocks of each page of the manual run in order, on small stand-ins for the reader's model and data."""
+"""The Python blocks of the README and of each page run in order, on small stand-ins for a model and its data."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,9 @@ from tests.support.manual import stand_ins
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text(encoding="utf-8"))]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
+]
 
 
 @pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
