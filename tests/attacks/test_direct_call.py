@@ -81,3 +81,12 @@ def test_the_result_shares_no_memory_with_the_input():
     flat, kept = before(lambda rows: (rows * 8).round() / 8, model), x.clone()
     FGSM(0.01)(flat, x, flat(x).argmax(1)).x_adv.zero_()
     assert torch.equal(x, kept)
+
+
+def test_a_result_outlives_the_reuse_of_the_callers_tensors():
+    model, x, y = classified(8)
+    expected, found = FGSM(0.01)(model, x.clone(), y.clone()), FGSM(0.01)(model, x, y)
+    x.zero_()
+    y.add_(1)
+    torch.testing.assert_close(found.arrays, expected.arrays, rtol=0, atol=0)
+    assert found.provenance["data_fingerprint"] == expected.provenance["data_fingerprint"]

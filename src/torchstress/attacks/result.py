@@ -277,11 +277,11 @@ def gathered(parts: Sequence[AttackResult], batches: Sequence[Batch], data: Data
     table = data.as_table(parts[0].x_adv)
     for part, batch in zip(parts, batches, strict=True):
         part.arrays |= {name: data.as_given(part.arrays[name]) for name in EXAMPLES if name in part.arrays}
-        part.label = batch.y
+        part.label = batch.y.clone()  # the caller may write to its own
     whole = joined(parts, batches[0].x.device)
     if len(batches) > 1:
         order = torch.tensor([place for batch in batches for place in batch.places or ()]).argsort()
         whole.arrays = {name: values[order] for name, values in whole.arrays.items()}
     whole.table, whole.metadata = table, whole.metadata | {"task": data.task.name, **data.metadata()}
-    whole._unhashed = [Batch(None, batch.x.clone(), batch.y) for batch in batches]
+    whole._unhashed = [Batch(None, batch.x.clone(), batch.y.clone()) for batch in batches]
     return whole
