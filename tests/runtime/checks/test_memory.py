@@ -55,6 +55,19 @@ def test_a_change_of_behaviour_is_seen_whatever_its_cause(n):
         assert [finding.code for finding in ATTACK(noisy, x, y).findings] == found
 
 
+def test_a_model_that_is_set_to_another_input_size_is_checked_anew():
+    class Resizable(nn.Conv2d):
+        def forward(self, x):
+            assert x.shape[-1] == self.side
+            return super().forward(x).mean((2, 3))
+
+    torch.manual_seed(0)
+    model = Resizable(3, 4, 1)
+    for model.side in (8, 12):
+        x = torch.rand(4, 3, model.side, model.side)
+        assert extra_passes(model, x, model(x).argmax(1)) > 2
+
+
 def test_what_one_sample_cannot_show_is_seen_in_the_next_batch():
     model, x, y = classified(3)
     settings = {"mix": 0.0}

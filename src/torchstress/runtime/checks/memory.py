@@ -1,12 +1,14 @@
 """Checks a model once, however often an attack or a monitor is called on it, and again if it has become another."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from torchstress.core.checks import extremes
+from torchstress.core.errors import InputError
 from torchstress.core.findings import Finding
 from torchstress.runtime import compat
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
@@ -148,14 +150,15 @@ def _still_holds(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
     before, is_bare = known.outputs, is_fresh and known.is_repeatable
-    with uncompiled() if is_bare else unnoticed(engine):
-        known.outputs = after = compared(engine, checks.task, known.probe)
-    if (
-        before is None
-        or torch.equal(before, after)
-        or (before.shape == after.shape and not differ(engine, before, after))
-    ):
-        return True
+    with suppress(InputError):  # it may have been set to inputs of another size
+        with uncompiled() if is_bare else unnoticed(engine):
+            known.outputs = after = compared(engine, checks.task, known.probe)
+        if (
+            before is None
+            or torch.equal(before, after)
+            or (before.shape == after.shape and not differ(engine, before, after))
+        ):
+            return True
     if is_bare:  # it may have begun to draw numbers or to keep state
         engine.__exit__()
         engine.__enter__()
