@@ -1,8 +1,11 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
 
 import torchstress as ts
+from tests.support.card import imitated_card
 from tests.support.models import Calls, classified
 from torchstress.attacks import PGD, Fast, MinNorm
 from torchstress.runtime.device import graphs
@@ -110,3 +113,28 @@ def test_without_a_card_passes_run_eagerly():
     out, how = attacked(*classified(8), PGD(0.005), cuda_graph=True)
     assert how == "eager (the device is cpu)"
     assert torch.equal(out.x_adv, attacked(*classified(8), PGD(0.005))[0].x_adv)
+
+
+def test_a_spoilt_capture_leaves_the_caller_on_its_own_stream():
+    @contextmanager
+    def on(stream):
+        before, current[0] = current[0], stream
+        try:
+            yield
+        finally:
+            current[0] = before
+
+    @contextmanager
+    def spoilt(_, stream, **__):
+        current[0] = stream
+        yield
+        raise RuntimeError("the capture was invalidated")  # torch would leave the stream only after this
+
+    model, x, y = classified(4)
+    with imitated_card(), pytest.MonkeyPatch.context() as patch:
+        current = [own := torch.cuda.Stream()]
+        for name, value in {"stream": on, "graph": spoilt, "current_stream": lambda: current[0]}.items():
+            patch.setattr(torch.cuda, name, value)
+        _, how = attacked(model.cuda(), x, y, PGD(0.005, early_stop=False), cuda_graph=True)
+    assert how == "eager (the capture was invalidated)"
+    assert current[0] is own

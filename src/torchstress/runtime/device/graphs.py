@@ -81,7 +81,9 @@ class _Pool:
         """What `work` returns, and the graph that fills it in. Capturing runs no kernel."""
         graph = torch.cuda.CUDAGraph()
         # "thread_local", as the thread that reads ahead may pin memory meanwhile.
-        with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local")
+        # After a spoilt capture torch stays on the side stream, and so would the caller's later work.
+        with torch.cuda.stream(torch.cuda.current_stream()), capturing:
             made = work()
         return made, graph
 
