@@ -99,3 +99,10 @@ def test_a_run_that_waits_for_another_thread_is_refused_and_does_not_hang(monkey
     with pytest.raises(ts.TorchstressError, match="Runs take turns"):
         ts.sweep(model, x, y, {"attacked": transform}, [1])
     assert model.training
+
+
+def test_a_backward_pass_stays_in_the_thread_that_has_the_turn():
+    (model, x, y), threaded = classifier(), set()
+    model[0].register_full_backward_hook(lambda *_: threaded.add(torch.autograd.is_multithreading_enabled()))
+    ts.attacks.FGSM(0.01).perturb(model, x, y)
+    assert threaded == {False}

@@ -372,8 +372,12 @@ class Engine:
 
     def backward(self, value: Tensor, point: Tensor) -> Tensor:
         """The gradient of `value` `[B]` in `point` `[B, ...]`. No `.grad` is written."""
+        gradient = None
         try:
-            gradient = torch.autograd.grad(value.sum(), point, allow_unused=True)[0] if value.requires_grad else None
+            # A card's backward pass has a thread of its own, where a run inside the model would wait for this one.
+            with torch.autograd.set_multithreading_enabled(False):
+                if value.requires_grad:
+                    (gradient,) = torch.autograd.grad(value.sum(), point, allow_unused=True)
         except RuntimeError as error:
             explain_gradient(error)
             raise
