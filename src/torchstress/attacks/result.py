@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torchstress.core.conditions import Condition, attack_condition
 from torchstress.core.errors import InputError
+from torchstress.core.fields import Field
 from torchstress.core.findings import distinct, inaccuracy
 from torchstress.core.metric_names import measure_name
 from torchstress.core.rate import Rate
-from torchstress.core.result import Field, Result
+from torchstress.core.result import Result
 from torchstress.core.sections import Facts, Section
 from torchstress.core.stats import share
 from torchstress.core.text import eps_text, percent

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchstress.core import stored
+from torchstress.core.fields import Axis, Part
 from torchstress.core.rate import Rate
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Facts, Section, Table
@@ -35,9 +35,9 @@ class DRIResult(Result):
     def _at_intensities(self, values: Tensor) -> Tensor:
         return values[:, [self.probe.intensities.index(level) for level in self.intensities]]
 
-    probe: ProbeResult = stored.part("probe")
+    probe = Part[ProbeResult]()
     """The curves, profiles, per-clip thresholds, interactions and topology."""
-    intensities: list[float] = stored.axis("intensity")
+    intensities = Axis[float](key="intensity")
     """The intensities that were asked for."""
 
     @property

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -28,26 +28,6 @@ _OTHER_FORMATS = re.compile(
 )
 _LONGEST_SETTING = 100
 _KINDS: dict[str, type["Result"]] = {}
-_REQUIRED: Any = object()
-_Value = TypeVar("_Value")
-
-
-class Field(Generic[_Value]):
-    """An attribute of a result that is kept in its metadata, under its own name or `key`."""
-
-    def __init__(self, default: _Value = _REQUIRED, *, key: str = "") -> None:
-        self.default, self.key = default, key
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.key = self.key or name
-
-    def __get__(self, result: "Result | None", owner: type | None = None) -> _Value:
-        if result is None:
-            return self  # type: ignore[return-value]
-        return result.metadata[self.key] if self.default is _REQUIRED else result.metadata.get(self.key, self.default)
-
-    def __set__(self, result: "Result", value: _Value) -> None:
-        result.metadata[self.key] = value
 
 
 class Result:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchstress.core import checks
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
-from torchstress.core.result import Field
+from torchstress.core.fields import Field
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import percent
 from torchstress.leaderboard.board import Leaderboard

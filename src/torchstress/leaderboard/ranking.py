@@ -6,8 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 from torchstress.core.errors import InputError, ProtocolError
+from torchstress.core.fields import Field
 from torchstress.core.rate import Rate
-from torchstress.core.result import Field, Result
+from torchstress.core.result import Result
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import eps_text, percent
 from torchstress.leaderboard import gate

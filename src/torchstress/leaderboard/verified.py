@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torchstress.core.result import Field, Result
+from torchstress.core.fields import Field
+from torchstress.core.result import Result
 from torchstress.core.sections import Section, Table
 from torchstress.core.text import percent
 

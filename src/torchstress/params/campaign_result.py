@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torchstress.core import stored
+from torchstress.core.fields import Axis, Part
 from torchstress.core.result import Result
 from torchstress.core.sections import Bars, Curve, Curves, Section, Table
 from torchstress.core.text import number
@@ -23,11 +23,11 @@ class StructuralFuzzReport(Result):
     kind = "params.campaign"
     title = "Parameter campaign"
 
-    dim_names: list[str] = stored.axis("dimension")
+    dim_names = Axis[str](key="dimension")
     """The name of each parameter."""
-    mri_result: ModelRobustnessIndex = stored.part("mri")
+    mri_result = Part[ModelRobustnessIndex](key="mri")
     """The Model Robustness Index of the best setting."""
-    composition_result: CompositionResult = stored.part("composition")
+    composition_result = Part[CompositionResult](key="composition")
     """The order in which a greedy search adds the dimensions."""
 
     @property

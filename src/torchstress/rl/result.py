@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats, stored
+from torchstress.core import stats
 from torchstress.core.errors import unknown
+from torchstress.core.fields import Array, Axis, Field
 from torchstress.core.rate import Rate
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Curve, Curves, Section, Table
@@ -46,15 +47,15 @@ class PolicyResult(Result):
 
     kind = "rl.evaluation"
 
-    conditions: list[str] = stored.axis("condition")
+    conditions = Axis[str](key="condition")
     """The conditions' names."""
-    seeds: Tensor = stored.array("seed")
+    seeds = Array(key="seed")
     """The reset seed of each episode."""
-    returns: Tensor = stored.array("return")
+    returns = Array(key="return")
     """`[condition, episode]`: the sums of the rewards."""
-    lengths: Tensor = stored.array("length")
+    lengths = Array(key="length")
     """`[condition, episode]`: the numbers of steps."""
-    reference_returns: list[float] | None = stored.setting("reference_returns")
+    reference_returns = Field[list[float] | None](None)
     """The returns that score 0 and 100."""
 
     @property

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats, stored
+from torchstress.core import stats
 from torchstress.core.errors import unknown
+from torchstress.core.fields import Axis, Field
 from torchstress.core.findings import Finding
 from torchstress.core.rate import Rate
 from torchstress.core.sections import Curve, Curves, Facts, Section, Table
@@ -46,9 +47,9 @@ class DriftResult(SecurityResult):
 
     kind = "security.drift"
 
-    periods: list[str] = stored.axis("period")
+    periods = Axis[str](key="period")
     """The names of the test periods, in order."""
-    positive: int = stored.setting("positive")
+    positive = Field[int]()
     """The index of the class that counts as a detection."""
 
     @property

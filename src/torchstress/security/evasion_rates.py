@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchstress.attacks.result import BROKEN, MISCLASSIFIED, ROBUST, STATUSES, UNDECIDED
-from torchstress.core import stats, stored
+from torchstress.core import stats
 from torchstress.core.errors import InputError
+from torchstress.core.fields import Array, Axis, Field
 from torchstress.core.rate import Rate
 from torchstress.security.summary import SecurityResult
 
@@ -19,15 +20,15 @@ NOT_ATTACKED = len(STATUSES)
 class EvasionRates(SecurityResult):
     """The numbers of an `EvasionResult`, all of which follow from its arrays."""
 
-    attacks: list[str] = stored.axis("attack")
+    attacks = Axis[str](key="attack")
     """The names of the attacks that ran."""
-    clean_correct: Tensor = stored.array("clean_correct")
+    clean_correct = Array()
     """Bool `[N]`: correct on the clean input."""
-    queries: Tensor = stored.array("queries")
+    queries = Array()
     """Per sample, over all black-box attacks."""
-    x_adv: Tensor = stored.array("x_adv")
+    x_adv = Array()
     """Feature rows: the smallest success within eps, or else the clean row. Text columns hold codes."""
-    eps: float = stored.setting("eps")
+    eps = Field[float]()
     """The budget, in the units of the constraints; in the problem space, a count of manipulations."""
 
     @property

@@ -14,7 +14,7 @@ from torchstress.loading.normalized import Normalized
 from torchstress.loading.weights import StateDict, load_weights
 
 
-class Field(nn.Module):
+class OneOutput(nn.Module):
     """One of a model's named outputs."""
 
     def __init__(self, model: nn.Module, name: str) -> None:
@@ -43,7 +43,7 @@ def torchvision_segmenter(name: str, state: StateDict | None) -> LoadedModel:
     model.aux_classifier = None  # only training reads it
     recipe = published.transforms()
     preprocess = Preprocess(recipe.resize_size[0], interpolation=recipe.interpolation.value)
-    return LoadedModel(Normalized(Field(model, "out"), recipe.mean, recipe.std), preprocess, classes or None)
+    return LoadedModel(Normalized(OneOutput(model, "out"), recipe.mean, recipe.std), preprocess, classes or None)
 
 
 def _last_size(state: StateDict, head: str) -> int:
@@ -78,7 +78,7 @@ def hf_regressor(name: str, state: StateDict | None) -> LoadedModel:
             f"hf:{name} gives depth only up to a scale, so its errors against a depth map mean nothing. "
             "Name a model of metric depth, or wrap this one in a file.py:factory that gives the maps' units."
         )
-    model = Field(hf_model(transformers.AutoModelForDepthEstimation, name, state, "depth model"), "predicted_depth")
+    model = OneOutput(hf_model(transformers.AutoModelForDepthEstimation, name, state, "depth model"), "predicted_depth")
     return LoadedModel(*with_processor(model, transformers.AutoImageProcessor.from_pretrained(name), f"hf:{name}"))
 
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from torchstress.core import stats
+from torchstress.core.fields import Field
 from torchstress.core.metric_names import measure_name, metric_label, metric_text
-from torchstress.core.result import Field, Result
+from torchstress.core.result import Result
 from torchstress.core.sections import Block, Curve, Curves, Section, Table
 from torchstress.core.text import some
 from torchstress.studies.compare.standings import bootstrap_test

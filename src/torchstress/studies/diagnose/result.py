@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torchstress.core.result import Field, Result
+from torchstress.core.fields import Field
+from torchstress.core.result import Result
 from torchstress.core.sections import Facts, Section, Table
 from torchstress.core.text import eps_text, percent
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats, stored
+from torchstress.core import stats
+from torchstress.core.fields import Array, Axis
 from torchstress.core.result import Result
 from torchstress.core.sections import Section, Table
 
@@ -22,11 +23,11 @@ class InteractionResult(Result):
     kind = "probing.interactions"
     title = "Interactions of transforms"
 
-    chains: list[str] = stored.axis("chain")
+    chains = Axis[str](key="chain")
     """The chains' names."""
-    omega: Tensor = stored.array("omega")
+    omega = Array()
     """`[chain, N]`: the distance between the outputs on the clean and the transformed sample."""
-    sum_of_parts: Tensor = stored.array("sum_of_parts")
+    sum_of_parts = Array()
     """The omegas of each chain's steps, taken alone and added."""
 
     @property

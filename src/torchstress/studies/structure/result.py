@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstress.core import stats, stored
+from torchstress.core import stats
 from torchstress.core.errors import InputError, MissingExtraError
+from torchstress.core.fields import Array, Axis, Part
 from torchstress.core.result import Result
 from torchstress.core.sections import Block, Curve, Curves, HeatMap, Section, Table
 from torchstress.core.text import percent
@@ -23,13 +24,13 @@ class ProbeResult(Result):
     kind = "probing.structure"
     title = "Structure probe"
 
-    transforms: list[str] = stored.axis("transform")
+    transforms = Axis[str](key="transform")
     """The transforms' names."""
-    intensities: list[float] = stored.axis("intensity")
+    intensities = Axis[float](key="intensity")
     """The intensities, from 0 to 1."""
-    omega: Tensor = stored.array("omega")
+    omega = Array()
     """`[transform, intensity, N]`: the distance between the outputs on the clean and the transformed sample."""
-    interactions: InteractionResult | None = stored.part("interactions")
+    interactions = Part[InteractionResult | None](None)
     """The chains, if any were run."""
 
     @property

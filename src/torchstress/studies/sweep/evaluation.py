@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchstress.core import stats
 from torchstress.core.conditions import CLEAN, Condition
+from torchstress.core.fields import Field
 from torchstress.core.metric_names import measure_name, metric_label
 from torchstress.core.rate import Rate
-from torchstress.core.result import Field
 from torchstress.core.sections import Facts, Section
 from torchstress.core.text import eps_text, percent
 from torchstress.studies.sweep.measurement import Measurement

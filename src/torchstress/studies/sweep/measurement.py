@@ -6,8 +6,9 @@ from typing import Any
 
 from torchstress.core.conditions import CLEAN, attack_condition
 from torchstress.core.errors import TorchstressWarning
+from torchstress.core.fields import Field
 from torchstress.core.metric_names import measure_name
-from torchstress.core.result import Field, Result
+from torchstress.core.result import Result
 
 EARLY_STOP_NOTE = (
     "The attack leaves a sample at its first success, so under attack {} read milder than the worst case. For "

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchstress.core import stats
 from torchstress.core.conditions import Condition
 from torchstress.core.errors import InputError, TorchstressWarning, unknown
+from torchstress.core.fields import Field
 from torchstress.core.metric_names import measure_name
-from torchstress.core.result import Field
 from torchstress.core.sections import Curve, Example, Section, Table
 from torchstress.studies.sweep.corruptions import CorruptionSummary, accuracy_interval, standard_grids
 from torchstress.studies.sweep.display import frames, grid, verdict

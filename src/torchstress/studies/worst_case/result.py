@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from torchstress.core import stats
+from torchstress.core.fields import Field
 from torchstress.core.findings import inaccuracy
 from torchstress.core.rate import Rate
-from torchstress.core.result import Field, Result
+from torchstress.core.result import Result
 from torchstress.core.sections import Bars, Block, Example, Facts, Gallery, Section, Table
 from torchstress.core.text import eps_text, percent
 from torchstress.studies.sweep.evaluation import answer_texts, measure_name
