@@ -27,6 +27,7 @@ from .core.result import Result as Result
 from .core.result import load as load
 from .core.version import __version__ as __version__
 from .leaderboard.board import Leaderboard as Leaderboard
+from .leaderboard.client import LeaderboardComparison as LeaderboardComparison
 from .leaderboard.client import RobustBenchClient as RobustBenchClient
 from .leaderboard.client import validate_protocol as validate_protocol
 from .leaderboard.evaluation import robustbench_eval as robustbench_eval

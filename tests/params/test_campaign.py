@@ -10,6 +10,7 @@ import torch
 import torchstress as ts
 from tests.support.objectives import Defects, Mixing
 from torchstress import params
+from torchstress.params.search import SubsetResult
 
 MIXING = Mixing()
 NAMES = MIXING.names
@@ -130,7 +131,7 @@ def test_a_function_may_train_and_may_write_to_its_argument():
 
 def test_the_frontier_holds_only_real_improvements():
     def subset(n_dims, mae):
-        return params.SubsetResult(tuple(range(n_dims)), (), np.zeros(1), mae, {})
+        return SubsetResult(tuple(range(n_dims)), (), np.zeros(1), mae, {})
 
     results = [subset(4, 1.0), subset(1, 5.0), subset(1, 3.0), subset(2, 2.995), subset(3, math.nan), subset(5, 2.0)]
     assert [(r.n_dims, r.mae) for r in params.pareto_frontier(results)] == [(1, 3.0), (4, 1.0)]

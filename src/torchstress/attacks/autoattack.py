@@ -57,7 +57,7 @@ class AutoAttack(Attack):
         super().check_threat(threat)
         if threat.bounds != (0.0, 1.0):
             raise InputError(
-                "AutoAttack works on inputs in [0, 1] only. Scale inside the model, or use 'fast', as for sound."
+                "AutoAttack works on inputs in [0, 1] only, which sound is not. Scale inside the model, or use 'fast'."
             )
 
     @property

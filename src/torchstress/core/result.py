@@ -232,6 +232,8 @@ def _is_setting(value: Any) -> bool:
 
 def _rebuild(header: dict[str, Any], prefix: str, arrays: Mapping[str, Tensor]) -> Result:
     kind = header["kind"]
+    if not isinstance(kind, str):
+        raise TypeError(f"its kind is {kind!r}")
     if kind in MODULES:
         importlib.import_module(f"torchstress.{MODULES[kind]}")
     if kind not in _KINDS:
