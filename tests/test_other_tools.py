@@ -11,6 +11,7 @@ from tests.support import boards, manual_files
 from torchstress import (
     CompositionalExperiment,
     CompositionalResults,
+    LeaderboardComparison,
     RobustBenchClient,
     get_standard_perturbations,
     robustbench_eval,
@@ -24,7 +25,7 @@ from torchstress.audio import (
     TransformChain,
     make_acoustic_transform_suite,
 )
-from torchstress.leaderboard import LeaderboardComparison, ProtocolError
+from torchstress.leaderboard import ProtocolError
 from torchstress.params import probe_response_matrix
 from torchstress.params.compositional import compositional_test
 from torchstress.params.pipeline import StructuralFuzzReport, run_campaign

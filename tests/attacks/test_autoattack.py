@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import pyautoattack
 import pytest
@@ -98,14 +97,6 @@ def test_a_success_that_the_recheck_overturns_is_pushed_on():
 class Square(AutoAttack):
     attacks = ("square",)
 
-    def _library(self):
-        class Brief(pyautoattack.AutoAttack):
-            def run_standard_evaluation(self, *arguments, **options):
-                self.square.n_queries = 40
-                return super().run_standard_evaluation(*arguments, **options)
-
-        return SimpleNamespace(AutoAttack=Brief)
-
 
 def few_fragile(fragile, n=1000):
     """Any step that darkens on the whole fools the first images; the others are out of reach."""
@@ -116,7 +107,13 @@ def few_fragile(fragile, n=1000):
 
 @pytest.mark.filterwarnings("ignore::torchstress.TorchstressWarning")
 @pytest.mark.parametrize(("fragile", "warns"), [(2, False), (3, True)])
-def test_squares_successes_are_weighed_against_all_samples(fragile, warns):
+def test_squares_successes_are_weighed_against_all_samples(fragile, warns, monkeypatch):
+    class Brief(pyautoattack.AutoAttack):
+        def run_standard_evaluation(self, *arguments, **options):
+            self.square.n_queries = 40
+            return super().run_standard_evaluation(*arguments, **options)
+
+    monkeypatch.setattr(pyautoattack, "AutoAttack", Brief)
     attack = Square(0.1)
     attack.block_elements = 36 * 250
     found = attack(*few_fragile(fragile))
