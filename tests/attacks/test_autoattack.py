@@ -1,4 +1,3 @@
-
 import pyautoattack
 import pytest
 import torch

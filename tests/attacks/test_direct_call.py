@@ -22,9 +22,9 @@ def batches(attack, model, x, y):
 
 
 @pytest.mark.parametrize("eps", [1e-4, 0.1], ids=["robust", "fooled"])
-def test_fgsm_on_one_sample_takes_a_replay_a_gradient_and_a_verdict(eps):
+def test_fgsm_on_one_sample_takes_a_gradient_and_a_verdict(eps):
     (model, x, y), cost = classified(1), Cost()
-    assert batches(FGSM(eps), model, x, y) == [1, 1, 1]
+    assert batches(FGSM(eps), model, x, y) == [1, 1]
     with counting(model, cost):
         FGSM(eps)(model, x, y)  # the counting hooks make it another model, which is checked anew
         cost.operators = 0

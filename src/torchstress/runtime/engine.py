@@ -328,6 +328,8 @@ class Engine:
 
     def outputs(self, x: Tensor, *, before_gradient: bool = False) -> Tensor:
         """The outputs on any number of samples. With `before_gradient`, a `gradient` at `x` may use the same pass."""
+        if before_gradient and self._graph is not None and self._graph[0] is x:
+            return self._graph[2].detach().clone()
         self.measure(x)
         elements, self._graph, chunks = x.shape[1:].numel(), None, []
         if before_gradient and self.shares_passes and len(x) <= self.chunk_rows(elements, grad=True):

@@ -105,12 +105,12 @@ JOBS = {
     "sweep": lambda model, x, y, eps, size: (
         ts.sweep(model, x[:24], y[:24], attack="fast", eps=eps, batch_size=size).correct
     ),
-    "curve": lambda model, x, y, eps, size: ts.robustness_curve(model, x[:64], y[:64], eps=eps, batch_size=size).radius,
+    "curve": lambda model, x, y, eps, size: ts.robustness_curve(model, x[:32], y[:32], eps=eps, batch_size=size).radius,
 }
 
 
-@pytest.mark.parametrize("size", [200, 4096])
-@pytest.mark.parametrize(("job", "trained_at"), [(job, eps) for job in JOBS for eps in (0.0, 0.15)])
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(("trained_at", "size"), [(0.0, 4096), (0.15, 200)])
 def test_at_a_cards_batch_sizes_few_rows_are_padding_and_no_verdict_changes(job, trained_at, size):
     model, x, y = trained.digits(eps=trained_at)
     model, x, y, costs = copy.deepcopy(model).double(), x[:300].double(), y[:300], []

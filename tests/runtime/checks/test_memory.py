@@ -38,9 +38,12 @@ def test_adversarial_training_pays_once(wrap):
     assert extra == [38, 0, 0, 0]
 
 
-def test_an_unchanged_model_replays_two_rows_and_another_checkpoint_is_checked_anew():
+@pytest.mark.parametrize("has_own_code", [False, True])
+def test_an_unchanged_model_replays_two_rows_if_need_be_and_another_checkpoint_is_checked_anew(has_own_code):
     model, x, y = classified(16)
-    assert [extra_passes(model, x, y) for _ in range(3)] == [38, 2, 2]
+    if has_own_code:
+        model[0].register_forward_hook(lambda *_: None)
+    assert [extra_passes(model, x, y) for _ in range(3)] == [38, 2 * has_own_code, 2 * has_own_code]
     model.load_state_dict(small_cnn(seed=1).state_dict())
     assert extra_passes(model, x, model(x).argmax(1)) == 38
 
@@ -53,6 +56,23 @@ def test_a_change_of_behaviour_is_seen_whatever_its_cause(n):
     for noise, found in [(0, []), (0, []), (0.1, ["randomised-model"]), (0.1, ["randomised-model"]), (0, [])]:
         settings["noise"] = noise
         assert [finding.code for finding in ATTACK(noisy, x, y).findings] == found
+
+
+def test_the_replay_of_a_sample_that_is_attacked_again_is_its_clean_pass():
+    model, x, y = classified(2)
+    model[0].register_forward_hook(lambda *_: None)
+    first = ATTACK(model, x[:1], y[:1])
+    assert [extra_passes(model, x[row : row + 1], y[row : row + 1]) for row in (0, 1, 0)] == [0, 1, 0]
+    again = ATTACK(model, x[:1], y[:1])
+    assert torch.equal(again.x_adv, first.x_adv)
+    assert torch.equal(again.clean_logits, first.clean_logits)
+
+
+def test_a_hook_around_every_module_is_seen_on_a_model_of_torchs_own_layers():
+    model, x, y = classified(4)
+    assert not ATTACK(model, x, y).findings
+    with nn.modules.module.register_module_forward_hook(lambda module, given, out: out + 0.1 * torch.randn_like(out)):
+        assert "randomised-model" in [finding.code for finding in ATTACK(model, x, y).findings]
 
 
 def test_a_model_that_is_set_to_another_input_size_is_checked_anew():

@@ -13,7 +13,7 @@ from torchstress.core.findings import Finding
 from torchstress.runtime import compat
 from torchstress.runtime.checks.input_range import FEWEST_ROWS
 from torchstress.runtime.checks.model import ModelChecks, unnoticed
-from torchstress.runtime.checks.repeatability import compared
+from torchstress.runtime.checks.repeatability import compared, to_compare
 from torchstress.runtime.checks.rounding import differ
 from torchstress.runtime.checks.rows import MANY_ROWS, from_tensors
 from torchstress.runtime.device.memory import known as notes_on
@@ -54,8 +54,8 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_
     """`checks.behaviour`, unless this model has had them in this set-up.
 
     While the weights move from call to call, as in training, this takes no pass. While they stand, up to two rows
-    are replayed, which shows a change of behaviour whatever its cause. An engine that `is_fresh` has done nothing
-    yet, and may be opened anew to undo that.
+    are replayed through a model that has code of its own, which shows a change of behaviour whatever its cause. An
+    engine that `is_fresh` has done nothing yet, and may be opened anew to undo that.
     """
     modules = engine.modules
     parameters, buffers = (
@@ -68,7 +68,7 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_
     # By a weight, since the wrapper or lambda around a network is often made anew for each call.
     memory, key = notes_on(parameters[0] if parameters else engine.model).set_ups, _set_up(checks, engine, modules, x)
     known = memory.pop(key, None)
-    if known is None or not _still_holds(known, engine, checks, weights, now, is_fresh):
+    if known is None or not _still_holds(known, engine, checks, x, weights, now, is_fresh):
         known = _checked(checks, engine, x, y, weights, now)
     memory[key], engine.inner_bounds = known, known.inner_bounds
     engine.is_repeatable, engine.shares_passes = known.is_repeatable, known.shares_passes
@@ -87,8 +87,8 @@ def _checked(
         return known
     known.is_repeatable = True
     with unnoticed(engine):
-        if len(x) == 1:  # the second row shows what samples do to one another
-            known.probe = known.probe[:1]
+        if len(x) == 1:  # a second row only shows what samples do to one another
+            known.probe = seen.x[:1].clone()
             outputs = known.outputs = compared(engine, checks.task, known.probe)
         if checks.attack and checks.attack.climbs_from_x and not any(item.code == "no-gradients" for item in findings):
             known.shares_passes = torch.equal(_with_graph(engine, known.probe), outputs)
@@ -137,8 +137,25 @@ def _set_up(checks: ModelChecks, engine: Engine, modules: list[nn.Module], x: Te
     )
 
 
+def _runs_only_torchs_code(engine: Engine) -> bool:
+    """Such a model reads nothing but its weights and its switches, so a replay could show nothing new."""
+    is_module = bool(engine.modules) and engine.modules[0] is engine.model
+    return (
+        is_module
+        and all(type(module).__module__.startswith("torch.nn.modules.") for module in engine.modules)
+        and not any(compat.hooks(module) or any(map(callable, vars(module).values())) for module in engine.modules)
+        and not compat.has_global_hooks()
+    )
+
+
 def _still_holds(
-    known: Checked, engine: Engine, checks: ModelChecks, weights: list[Tensor], now: list[Tensor], is_fresh: bool
+    known: Checked,
+    engine: Engine,
+    checks: ModelChecks,
+    x: Tensor,
+    weights: list[Tensor],
+    now: list[Tensor],
+    is_fresh: bool,
 ) -> bool:
     if [values.shape for values in now] != [values.shape for values in known.latest]:
         return False
@@ -149,10 +166,16 @@ def _still_holds(
         return all(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
+    if known.is_repeatable and _runs_only_torchs_code(engine):
+        return True
     before, is_bare = known.outputs, is_fresh and known.is_repeatable
     with suppress(InputError):  # it may have been set to inputs of another size
-        with uncompiled() if is_bare else unnoticed(engine):
-            known.outputs = after = compared(engine, checks.task, known.probe)
+        if is_bare and known.shares_passes and x.device == known.probe.device and torch.equal(x, known.probe):
+            engine.shares_passes = True  # so that the attack takes this pass for its clean one
+            known.outputs = after = to_compare(checks.task, engine.outputs(x, before_gradient=True))
+        else:
+            with uncompiled() if is_bare else unnoticed(engine):
+                known.outputs = after = compared(engine, checks.task, known.probe)
         if (
             before is None
             or torch.equal(before, after)
@@ -160,6 +183,7 @@ def _still_holds(
         ):
             return True
     if is_bare:  # it may have begun to draw numbers or to keep state
+        engine.shares_passes = False
         engine.__exit__()
         engine.__enter__()
     return False

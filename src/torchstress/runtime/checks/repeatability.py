@@ -57,13 +57,13 @@ def has_eot(model: object) -> bool:
     return any(getattr(module, "averages_draws", False) for module in modules)
 
 
-def _kept(task: Task, outputs: Tensor) -> Tensor:
+def to_compare(task: Task, outputs: Tensor) -> Tensor:
     return outputs if comparable(task) else condensed(outputs)
 
 
 def compared(engine: Engine, task: Task, x: Tensor) -> Tensor:
     """The outputs on `x`, condensed if they are large maps."""
-    return measured(engine, x, lambda outputs, _: _kept(task, outputs))
+    return measured(engine, x, lambda outputs, _: to_compare(task, outputs))
 
 
 def state_kept(engine: Engine) -> AbstractContextManager[None]:
@@ -104,7 +104,7 @@ def _observe(engine: Engine, task: Task, x: Tensor, probe: list[int], *, alone: 
     with state_kept(engine):
         with first_layer.noting():
             outputs = engine.outputs(x)
-        beside_faded = all_faded = _kept(task, outputs[: len(probe)])
+        beside_faded = all_faded = to_compare(task, outputs[: len(probe)])
         repeats = [all_faded, call(x[probe[::-1]]).flip(0)] if alone else []
     if not alone:
         with state_kept(engine):
