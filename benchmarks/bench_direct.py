@@ -25,8 +25,6 @@ def tiny_cnn():
 
 
 class Custom(nn.Module):
-    """Code of its own, which may change between calls, costs a replay."""
-
     def __init__(self):
         super().__init__()
         self.layers = tiny_cnn()

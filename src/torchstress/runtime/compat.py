@@ -99,11 +99,6 @@ def hooks(module: nn.Module, kinds: tuple[str, ...] = FORWARD_HOOKS + BACKWARD_H
     return [hook for kind in kinds for hook in getattr(module, kind).values()]
 
 
-def has_global_hooks() -> bool:
-    """Whether any hook runs around every module."""
-    return any(getattr(nn.modules.module, f"_global{kind}") for kind in FORWARD_HOOKS + BACKWARD_HOOKS)
-
-
 def is_operator(node: torch.fx.Node) -> bool:
     """Whether it calls one of torch's own operators, as the nodes of an exported program do."""
     return isinstance(node.target, torch._ops.OpOverload)

@@ -39,11 +39,11 @@ def test_adversarial_training_pays_once(wrap):
 
 
 @pytest.mark.parametrize("has_own_code", [False, True])
-def test_an_unchanged_model_replays_two_rows_if_need_be_and_another_checkpoint_is_checked_anew(has_own_code):
+def test_an_unchanged_model_replays_two_rows_and_another_checkpoint_is_checked_anew(has_own_code):
     model, x, y = classified(16)
     if has_own_code:
         model[0].register_forward_hook(lambda *_: None)
-    assert [extra_passes(model, x, y) for _ in range(3)] == [38, 2 * has_own_code, 2 * has_own_code]
+    assert [extra_passes(model, x, y) for _ in range(3)] == [38, 2, 2]
     model.load_state_dict(small_cnn(seed=1).state_dict())
     assert extra_passes(model, x, model(x).argmax(1)) == 38
 

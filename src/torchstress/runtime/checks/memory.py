@@ -54,8 +54,8 @@ def check_once(checks: ModelChecks, engine: Engine, x: Tensor, y: Tensor, *, is_
     """`checks.behaviour`, unless this model has had them in this set-up.
 
     While the weights move from call to call, as in training, this takes no pass. While they stand, up to two rows
-    are replayed through a model that has code of its own, which shows a change of behaviour whatever its cause. An
-    engine that `is_fresh` has done nothing yet, and may be opened anew to undo that.
+    are replayed, which shows a change of behaviour whatever its cause. An engine that `is_fresh` has done nothing
+    yet, and may be opened anew to undo that.
     """
     modules = engine.modules
     parameters, buffers = (
@@ -137,17 +137,6 @@ def _set_up(checks: ModelChecks, engine: Engine, modules: list[nn.Module], x: Te
     )
 
 
-def _runs_only_torchs_code(engine: Engine) -> bool:
-    """Such a model reads nothing but its weights and its switches, so a replay could show nothing new."""
-    is_module = bool(engine.modules) and engine.modules[0] is engine.model
-    return (
-        is_module
-        and all(type(module).__module__.startswith("torch.nn.modules.") for module in engine.modules)
-        and not any(compat.hooks(module) or any(map(callable, vars(module).values())) for module in engine.modules)
-        and not compat.has_global_hooks()
-    )
-
-
 def _still_holds(
     known: Checked,
     engine: Engine,
@@ -166,8 +155,6 @@ def _still_holds(
         return all(
             bool(new.dot(old) >= 0.5 * new.norm() * old.norm()) for new, old in zip(weights, known.weights, strict=True)
         )
-    if known.is_repeatable and _runs_only_torchs_code(engine):
-        return True
     before, is_bare = known.outputs, is_fresh and known.is_repeatable
     with suppress(InputError):  # it may have been set to inputs of another size
         if is_bare and known.shares_passes and x.device == known.probe.device and torch.equal(x, known.probe):
